@@ -1,0 +1,1 @@
+"""A bounded pool of threads that survives a fork and never holds up the interpreter's exit."""
