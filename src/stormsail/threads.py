@@ -1,1 +1,60 @@
-"""A bounded pool of threads that survives a fork and never holds up the interpreter's exit."""
+"""A bounded pool of threads that survives a fork and never holds up the interpreter's exit.
+
+ThreadPoolExecutor does neither: a forked child counts its parent's dead threads as idle, and one hung
+call blocks the exit for good.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+_IDLE_SECONDS = 30
+
+
+class ThreadPool:
+    """Threads start on demand and end when idle. Jobs past the limit queue in order, and must not raise."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.name = name
+        self.limit = limit
+        self._reset()
+
+    def _reset(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = 0
+        self._unfinished = 0
+        self._pid = os.getpid()
+
+    def submit(self, job: Callable[[], object]) -> None:
+        if self._pid != os.getpid():
+            self._reset()
+        with self._lock:
+            if self._threads <= self._unfinished and self._threads < self.limit:
+                threading.Thread(target=self._work, name=self.name, daemon=True).start()
+                self._threads += 1
+            self._unfinished += 1
+        self._jobs.put(job)
+
+    def release_idle(self) -> None:
+        """Let idle threads end now. The pool stays usable."""
+        for _ in range(self._threads):
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                job = None
+            if job is not None:
+                job()
+            with self._lock:
+                if job is not None:
+                    self._unfinished -= 1
+                elif self._threads > self._unfinished:
+                    self._threads -= 1
+                    return
