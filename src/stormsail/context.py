@@ -22,6 +22,7 @@ class StepContext:
         "_identity",
         "_resources",
         "attempt",
+        "began",
         "in_doubt",
         "name",
         "run_id",
@@ -47,6 +48,7 @@ class StepContext:
         self._born = born
         self._identity = identity
         self._resources = resources
+        self.began = False  # Whether the call got past its own guard.
         # Guards set this when a call inside the attempt ends unknown or is cancelled in flight.
         self.in_doubt = False
         # Guards add each timed-out function that is still running, so that an undo can wait for it.

@@ -8,7 +8,7 @@ class StormsailError(Exception):
 
     def __reduce__(self) -> tuple[object, ...]:
         # The default calls __init__ with .args, which fails for classes that take other arguments.
-        return Exception.__new__, (type(self), *self.args), self.__dict__
+        return type(self).__new__, (type(self), *self.args), self.__dict__
 
 
 class SettingError(StormsailError, ValueError):

@@ -1,0 +1,91 @@
+"""The classes whose instances have named fields, and finding a class again from its stored name."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import weakref
+from typing import Any
+
+import msgspec
+
+# Marks a class made up at run time in place of another.
+STANDS_FOR = "_stormsail_stands_for"
+
+_seen: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def is_model(kind: type) -> bool:
+    """Whether this is a pydantic model, without importing pydantic."""
+    return hasattr(kind, "model_validate_json") and hasattr(kind, "model_fields")
+
+
+def is_secret(kind: type) -> bool:
+    return hasattr(kind, "get_secret_value")
+
+
+def field_names(kind: Any) -> tuple[str, ...] | None:
+    """For a dataclass, Struct, named tuple or pydantic model; None for any other class."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    if issubclass(kind, msgspec.Struct):
+        return tuple(kind.__struct_fields__)
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return tuple(kind._fields)
+    return tuple(kind.model_fields) if is_model(kind) else None
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    names = field_names(type(value))
+    if names is None:
+        return None
+    extra = getattr(value, "__pydantic_extra__", None) or {}
+    return {name: getattr(value, name) for name in names} | extra
+
+
+def build(kind: Any, fields: dict[str, Any]) -> Any:
+    if is_model(kind):
+        return kind.model_construct(**fields)
+    if not dataclasses.is_dataclass(kind):
+        return kind(**fields)
+    late = {field.name for field in dataclasses.fields(kind) if not field.init}
+    value = kind(**{name: item for name, item in fields.items() if name not in late})  # type: ignore[operator]
+    for name in late & fields.keys():
+        object.__setattr__(value, name, fields[name])
+    return value
+
+
+def reference(kind: type) -> str:
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    _seen[name] = kind
+    return name
+
+
+def find(name: str, base: type) -> type | None:
+    """The class that `reference` named, even if it has moved. A store never causes an import."""
+    module, _, qualname = name.partition(":")
+    found: Any = _seen.get(name)
+    if found is None:
+        found = sys.modules.get(module)
+        for part in qualname.split("."):
+            found = getattr(found, part, None)
+    if isinstance(found, type) and issubclass(found, base):
+        return found
+    candidates = [kind for kind in _descendants(base) if kind.__qualname__ == qualname]
+    at_home = [kind for kind in candidates if kind.__module__ == module]
+    if not at_home and len(candidates) != 1:
+        return None
+    _seen[name] = newest = (at_home or candidates)[-1]
+    return newest
+
+
+def _descendants(base: type) -> list[type]:
+    found = {base: None}
+    frontier = [base]
+    while frontier:
+        children: list[type] = type.__subclasses__(frontier.pop())
+        for kind in children:
+            if kind not in found and STANDS_FOR not in vars(kind):
+                found[kind] = None
+                frontier.append(kind)
+    return list(found)

@@ -1,0 +1,136 @@
+"""Self-describing JSON, for the values that an annotation alone would not bring back the same.
+
+That is a Decimal or a tuple under `Any`, or a datetime in a named zone. Each part that JSON lacks becomes
+a list that begins with its tag.
+"""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import enum
+import math
+import uuid
+import zoneinfo
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from stormsail.values import classes
+
+MAX_DEPTH = 100
+
+_NATIVE = frozenset({str, int, bool, type(None)})
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_SCALARS = {
+    kind.__name__: kind
+    for kind in (
+        bytes,
+        bytearray,
+        decimal.Decimal,
+        uuid.UUID,
+        datetime.date,
+        datetime.time,
+        datetime.timedelta,
+    )
+}
+
+
+def _place(value: datetime.datetime) -> tuple[str | None, int]:
+    """What ISO 8601 leaves out."""
+    return value.tzinfo.key if isinstance(value.tzinfo, zoneinfo.ZoneInfo) else None, value.fold
+
+
+def _datetime(text: str, zone: str | None, fold: int) -> datetime.datetime:
+    value = datetime.datetime.fromisoformat(text).replace(fold=fold)
+    if zone is None:
+        return value
+    zoned = value.replace(tzinfo=zoneinfo.ZoneInfo(zone))
+    # If the zone's rules have changed since, the instant is what a replay must see again.
+    return zoned if zoned.utcoffset() == value.utcoffset() else value.astimezone(zoned.tzinfo)
+
+
+def _deeper(depth: int) -> int:
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"it nests more than {MAX_DEPTH} deep; flatten it")
+    return depth + 1
+
+
+def describe(value: Any, depth: int = 0) -> Any:
+    kind = type(value)
+    if kind in _NATIVE:
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else ["float", repr(value)]
+    if kind is datetime.datetime:
+        return ["datetime", value.isoformat(), *_place(value)]
+    if _SCALARS.get(kind.__name__) is kind:
+        return [kind.__name__, msgspec.to_builtins(value)]
+    depth = _deeper(depth)
+    if kind is dict:
+        return ["dict", [[describe(key, depth), describe(item, depth)] for key, item in value.items()]]
+    if _SEQUENCES.get(kind.__name__) is kind:
+        return [kind.__name__, [describe(item, depth) for item in value]]
+    if isinstance(value, enum.Enum):
+        return ["enum", describe(value.value, depth), classes.reference(kind)]
+    fields = classes.fields_of(value)
+    if fields is None:
+        raise TypeError(f"{kind.__name__} has no JSON form; use a dataclass or builtin types")
+    return ["fields", {name: describe(item, depth) for name, item in fields.items()}, classes.reference(kind)]
+
+
+def restore(described: Any) -> Any:
+    if not isinstance(described, list):
+        return described
+    tag, content = described[:2]
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](map(restore, content))
+    if tag in _SCALARS:
+        return msgspec.convert(content, _SCALARS[tag])
+    if tag == "dict":
+        return {restore(key): restore(item) for key, item in content}
+    if tag == "float":
+        return float(content)
+    if tag == "datetime":
+        return _datetime(*described[1:])
+    kind = classes.find(described[2], enum.Enum if tag == "enum" else object)
+    if kind is None or (tag == "fields" and classes.field_names(kind) is None):
+        raise TypeError(f"the class {described[2]} is gone")
+    if tag == "enum":
+        return kind(restore(content))
+    return classes.build(kind, {name: restore(item) for name, item in content.items()})
+
+
+def same(original: Any, copy: Any, strict: bool, depth: int = 0) -> bool:
+    """Whether `copy` holds all that `original` does. Strictly, each part must also keep its type."""
+    kind = type(original)
+    if kind in _NATIVE:
+        return bool(original == copy)  # An annotation may widen it, as from int to Decimal.
+    if kind is not type(copy) and strict:
+        return False
+    if isinstance(original, float | decimal.Decimal):
+        return bool(original == copy or (original != original and copy != copy))
+    if isinstance(original, datetime.datetime) and isinstance(copy, datetime.datetime):
+        # `==` is false between zones during the hour that repeats in autumn.
+        return original.isoformat() == copy.isoformat() and not (strict and _place(original) != _place(copy))
+    depth = _deeper(depth)
+    if isinstance(original, Mapping):
+        return (
+            isinstance(copy, Mapping)
+            and len(original) == len(copy)
+            and all(
+                same(key, other_key, strict, depth) and same(item, other, strict, depth)
+                for (key, item), (other_key, other) in zip(original.items(), copy.items(), strict=False)
+            )
+        )
+    if isinstance(original, list | tuple):
+        return (
+            isinstance(copy, list | tuple)
+            and len(original) == len(copy)
+            and all(same(item, other, strict, depth) for item, other in zip(original, copy, strict=False))
+        )
+    fields = classes.fields_of(original)
+    if fields is not None:
+        return kind is type(copy) and same(fields, classes.fields_of(copy), strict, depth)
+    return bool(original == copy)

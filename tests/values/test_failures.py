@@ -1,0 +1,88 @@
+import socket
+from dataclasses import dataclass
+from decimal import Decimal
+
+import msgspec
+import pydantic
+import pytest
+
+from stormsail.errors import CallTimeoutError, CircuitOpenError, LockedError, RefusedError
+from stormsail.values import Failure, rebuild, store_failure
+
+
+class DeclinedError(RefusedError):
+    def __init__(self, *, amount, connection=None):
+        super().__init__(f"declined {amount}")
+        self.amount = amount
+        self.connection = connection
+
+
+class ChattyError(Exception):
+    def __init__(self, connection):
+        self.connection = connection
+
+    def __str__(self):
+        return f"lost {type(self.connection).__name__}"
+
+
+@dataclass(frozen=True)
+class FrozenError(Exception):
+    code: int
+
+
+def reloaded(error):
+    return rebuild(msgspec.json.decode(msgspec.json.encode(store_failure(error)), type=Failure))
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        ValueError("a\0b"),
+        KeyError("seat"),
+        FileNotFoundError(2, "No such file", "fares.csv"),
+        socket.gaierror(-2, "unknown name"),
+        TimeoutError(),
+        CallTimeoutError("payments"),
+        CircuitOpenError("payments", 3.5),
+        LockedError("trip:1", "run-1"),
+        DeclinedError(amount=Decimal("0.10")),
+        FrozenError(7),
+    ],
+)
+def test_an_exception_keeps_its_class_message_and_attributes(error):
+    copy = reloaded(error)
+    assert (type(copy), str(copy), repr(vars(copy))) == (type(error), str(error), repr(vars(error)))
+
+
+def test_an_attribute_that_cannot_be_stored_is_left_out():
+    copy = reloaded(DeclinedError(amount=1, connection=object()))
+    assert (type(copy), vars(copy)) == (DeclinedError, {"amount": 1})
+
+
+def test_a_message_that_needs_a_lost_attribute_is_kept():
+    copy = reloaded(reloaded(ChattyError(object())))
+    assert isinstance(copy, ChattyError)
+    assert str(copy) == "lost object"
+
+
+def test_a_class_that_moved_is_found_and_one_that_is_gone_keeps_its_bases():
+    failure = store_failure(DeclinedError(amount=1))
+    failure.classes[0] = "elsewhere:FrozenError"
+    assert isinstance(rebuild(failure), FrozenError)
+    failure.classes[0] = "elsewhere:VanishedError"
+    copy = rebuild(failure)
+    assert isinstance(copy, RefusedError)
+    assert (type(copy).__name__, str(copy)) == ("VanishedError", "declined 1")
+
+
+def test_a_group_keeps_its_members():
+    copy = reloaded(ExceptionGroup("both", [ValueError("a"), DeclinedError(amount=2)]))
+    assert [type(member) for member in copy.exceptions] == [ValueError, DeclinedError]
+
+
+def test_a_class_that_cannot_be_built_comes_back_as_its_base():
+    with pytest.raises(pydantic.ValidationError) as caught:
+        pydantic.TypeAdapter(int).validate_python("x")
+    copy = reloaded(caught.value)
+    assert isinstance(copy, ValueError)
+    assert str(copy) == str(caught.value)
