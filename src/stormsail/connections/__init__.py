@@ -1,0 +1,6 @@
+"""The application's own SQL connections, each kind adapted once. No driver is imported here."""
+
+from stormsail.connections.adapt import adapt, library_of
+from stormsail.connections.base import Connection, Dialect, Row, run_sync
+
+__all__ = ["Connection", "Dialect", "Row", "adapt", "library_of", "run_sync"]

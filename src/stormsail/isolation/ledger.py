@@ -1,0 +1,113 @@
+"""The version file: what each key has done, kept in the service's own database.
+
+A page holds what one key did to one subject: a `once` function, or one field of one record. Claiming the
+page locks it until the transaction ends, so a duplicate or an undo waits for the original and then sees it.
+
+    page              action                                      undo
+    empty             runs, and is entered                        closes the page
+    has this entry    gives the entry's result                    reverses every entry, and closes the page
+    other entries     runs if this round made or repeated them    the same
+    closed            AlreadyUndoneError                          gives the first undo's result
+
+A round is one attempt or one request. One that asks for something new, and has not repeated what an earlier
+round did, may be a retry whose arguments drifted. Applying it could double an effect and skipping it could
+lose one, so it is an error.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from stormsail import keys
+from stormsail.errors import UsageError
+from stormsail.isolation.backend import Backend
+from stormsail.isolation.errors import AlreadyUndoneError, ChangedRetryError, KeyPrunedError
+from stormsail.isolation.identity import Caller
+from stormsail.values import Stored
+
+MAX_ENTRIES = 1000
+_ROUNDS_KEPT = 4
+
+
+class Entry(msgspec.Struct, omit_defaults=True):
+    content: str
+    result: Stored
+    rounds: list[str]
+    origin: str = ""
+
+
+class Contents(msgspec.Struct, omit_defaults=True):
+    entries: list[Entry] = []
+    closed: Stored | None = None
+
+
+_decode = msgspec.json.Decoder(Contents).decode
+
+
+def digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+def horizon_at(time: float) -> str:
+    """Text that sorts after the pages of all steps begun before `time`, and before all other pages."""
+    return keys.step_key(max(time, 0)).partition("-")[0]
+
+
+class Page:
+    def __init__(self, backend: Backend, caller: Caller, what: str, *subject: str) -> None:
+        self._backend = backend
+        self._caller = caller
+        self._what = what
+        # A key with no time in it sorts after every horizon. It could not be told from a new key once
+        # its page was gone, so it is never pruned.
+        mark = "~" if keys.born_at(caller.key) is None else ""
+        self.id = f"{mark}{caller.key}/{digest(msgspec.json.encode((caller.scope, subject)))}"
+
+    async def claim(self) -> list[Entry]:
+        text, horizon = await self._backend.claim(self.id, keys.born_at(self._caller.key))
+        if not text and self.id < horizon:
+            raise KeyPrunedError(
+                f"key {self._caller.key} is older than the last pruning, so whether {self._what} was applied "
+                "is no longer known; check by hand, and prune with a longer older_than"
+            )
+        self._contents = _decode(text) if text else Contents()
+        return self._contents.entries
+
+    async def apply(
+        self, content: str, round: str, action: Callable[[], Awaitable[Stored]], remedy: str, origin: str = ""
+    ) -> Stored:
+        """The result of the action, which runs unless it already has."""
+        entries = self._contents.entries
+        if self._contents.closed is not None:
+            raise AlreadyUndoneError(f"{self._what} came after its undo (key {self._caller.key})")
+        entry = next((entry for entry in entries if entry.content == content), None)
+        if entry is None:
+            if any(round not in earlier.rounds for earlier in entries):
+                raise ChangedRetryError(
+                    f"{self._what} was already applied under key {self._caller.key}, with other arguments; "
+                    f"a retry must repeat them, {remedy}"
+                )
+            if len(entries) >= MAX_ENTRIES:
+                raise UsageError(f"one step may apply {self._what} {MAX_ENTRIES:,} times; pass it a batch")
+            entry = Entry(content, await action(), [], origin)
+            entries.append(entry)
+        if round not in entry.rounds:
+            entry.rounds = [round, *entry.rounds][:_ROUNDS_KEPT]
+            await self._write()
+        if self._caller.step is not None:
+            # This may commit by itself, so a refusal later in the step no longer proves that it did nothing.
+            self._caller.step.in_doubt = True
+        return entry.result
+
+    async def close(self, reverse: Callable[[list[Entry]], Awaitable[Stored]]) -> Stored:
+        """The result of reversing the entries, newest first, which happens unless it already has."""
+        if self._contents.closed is None:
+            self._contents.closed = await reverse(self._contents.entries[::-1])
+            await self._write()
+        return self._contents.closed
+
+    async def _write(self) -> None:
+        await self._backend.write(self.id, msgspec.json.encode(self._contents).decode())

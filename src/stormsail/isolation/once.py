@@ -1,0 +1,211 @@
+"""`@once`: a function of the called service that takes effect once per key, and its undo."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+
+import msgspec
+
+from stormsail import validate
+from stormsail.connections import library_of, run_sync
+from stormsail.errors import UnstorableError, UsageError
+from stormsail.isolation.backend import Backend, backend_for
+from stormsail.isolation.identity import Caller, acting_for, current_caller
+from stormsail.isolation.ledger import Entry, Page, digest
+from stormsail.values import Codec, Stored, codec_for
+
+P = ParamSpec("P")
+D = TypeVar("D")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+_REMEDY = "so make ids and timestamps inside the function, or record() them in the saga"
+
+# The modules that define a function of each name, since stored names leave the module out.
+_modules: dict[str, set[str]] = {}
+
+
+class Once(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def undo(self, function: Callable[Concatenate[D, Any, ...], R]) -> Callable[[D], R]:
+        """Declare `function(database, result)` as the undo. It is then called with the database alone."""
+
+
+def _plain(value: Any) -> Any:
+    kind: type = type(value)
+    if ("pydantic", "BaseModel") in library_of(kind):
+        return value.model_dump(round_trip=True)
+    if library_of(kind)[0][0] == "bson":
+        return repr(value)
+    raise TypeError(f"a {kind.__name__} is not plain data")
+
+
+_canonical = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
+
+
+class _Function:
+    """One of the application's functions, whose first argument is its database."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name = function.__qualname__
+        self.signature = inspect.signature(function)
+        self.is_async = inspect.iscoroutinefunction(function)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise UsageError(f"{self.name} is a generator, whose work would run outside the transaction")
+        if next(iter(self.signature.parameters), "self") in ("self", "cls"):
+            raise UsageError(
+                f"{self.name} must be a function whose first argument is the database connection"
+            )
+
+    @functools.cached_property
+    def codec(self) -> Codec:
+        # The return annotation alone: the connection's is often imported only for type checkers.
+        def result() -> None: ...
+
+        result.__annotations__ = {"return": self.function.__annotations__.get("return", Any)}
+        try:
+            hints = typing.get_type_hints(result, inspect.unwrap(self.function).__globals__, None, True)
+        except NameError as error:
+            raise UnstorableError(f"the return annotation of {self.name} cannot be read: {error}") from None
+        return codec_for(hints["return"])
+
+    def start(self, database: object) -> tuple[Backend, Caller, Codec]:
+        backend, caller = backend_for(database), current_caller()
+        if backend.is_async and not self.is_async:
+            raise UsageError(f"{self.name} was given an async connection; make it `async def`")
+        if caller is None:
+            raise UsageError(
+                f"{self.name} needs a key; call it from a step, or inside `with serving(request.headers):` "
+                "or `with keyed(key):`"
+            )
+        return backend, caller, self.codec
+
+    async def call(
+        self, backend: Backend, caller: Caller, scope: str, /, *args: Any, **kwargs: Any
+    ) -> Stored:
+        with acting_for(caller._replace(scope=scope)):
+            result = self.function(*args, **kwargs)
+            if self.is_async:
+                result = await result
+        backend.check_still_open(self.name)
+        return self.codec.store(result, f"the result of {self.name}")[0]
+
+    def shell(self, logic: Callable[..., Any]) -> Any:
+        """`logic`, with this function's name and way of waiting."""
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return run_sync(logic(*args, **kwargs))
+
+        return functools.wraps(self.function)(logic if self.is_async else blocking)
+
+
+class _Action:
+    def __init__(self, function: Callable[..., Any], name: str | None) -> None:
+        self._action = _Function(function)
+        self._name = validate.name("name", function.__qualname__ if name is None else name)
+        self._module = function.__module__
+        _modules.setdefault(self._name, set()).add(self._module)
+
+    async def _claim(self, backend: Backend, caller: Caller) -> Page:
+        page = Page(backend, caller, self._name, "once", self._name)
+        for entry in await page.claim():
+            if entry.origin != self._module and entry.origin in _modules[self._name]:
+                raise UsageError(
+                    f"{entry.origin} and {self._module} both have a function named {self._name}, and one "
+                    "step uses both; tell them apart with @once(name=...)"
+                )
+        return page
+
+    def wrapper(self) -> Any:
+        action = self._action
+
+        async def run(*args: Any, **kwargs: Any) -> Any:
+            bound = action.signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            database, *arguments = bound.arguments.values()
+            backend, caller, codec = action.start(database)
+            if caller.undoing:
+                raise UsageError(
+                    f"{action.name} was called for an undo; call its @{action.name}.undo function, "
+                    "or do new work inside `with going_forward():`"
+                )
+            try:
+                content = digest(_canonical(arguments))
+            except TypeError as error:
+                raise UnstorableError(
+                    f"the arguments of {action.name} tell one call from another, and {error}; pass its id"
+                ) from None
+
+            async def body() -> Stored:
+                page = await self._claim(backend, caller)
+                call = functools.partial(action.call, backend, caller, page.id + content, *args, **kwargs)
+                return await page.apply(content, caller.attempt, call, _REMEDY, self._module)
+
+            return codec.load(await backend.atomically(body))
+
+        wrapper = action.shell(run)
+        wrapper.undo = self._undo
+        return wrapper
+
+    def _undo(self, function: Callable[..., Any]) -> Any:
+        undo = _Function(function)
+        try:
+            undo.signature.bind("database", "result")
+        except TypeError:
+            raise UsageError(
+                f"{undo.name} must take the database and the result of {self._action.name}; "
+                "return from the action whatever its undo needs"
+            ) from None
+
+        async def run(database: object, *extra: object) -> Any:
+            if extra:
+                raise UsageError(f"call {undo.name} with the database alone; it is given the stored result")
+            backend, caller, codec = undo.start(database)
+            if not caller.undoing:
+                raise UsageError(
+                    f"{undo.name} undoes what its own step did, so call it from that step's undo; "
+                    "to reverse another saga's work, write a @once function of its own"
+                )
+
+            async def body() -> Stored:
+                page = await self._claim(backend, caller)
+
+                async def reverse(entries: list[Entry]) -> Stored:
+                    outcome = Stored(msgspec.Raw(b"null"))
+                    for entry in entries:
+                        result = self._action.codec.load(entry.result)
+                        outcome = await undo.call(backend, caller, page.id + entry.content, database, result)
+                    return outcome
+
+                return await page.close(reverse)
+
+            outcome = await backend.atomically(body)
+            return None if bytes(outcome.json) == b"null" and outcome.exact is None else codec.load(outcome)
+
+        wrapper = undo.shell(run)
+        wrapper.__signature__ = undo.signature.replace(
+            parameters=list(undo.signature.parameters.values())[:1]
+        )
+        return wrapper
+
+
+@overload
+def once(function: Callable[P, R], /) -> Once[P, R]: ...
+@overload
+def once(*, name: str) -> Callable[[Callable[P, R]], Once[P, R]]: ...
+def once(function: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
+    """Make `function(database, ...)` take effect once for each key and arguments.
+
+    It runs in the database's transaction, and a duplicate gets its first result.
+    """
+    if function is None:
+        return lambda function: _Action(function, name).wrapper()
+    if not callable(function):
+        raise UsageError("once is a decorator; write @once or @once(name=...)")
+    return _Action(function, name).wrapper()
