@@ -3,6 +3,13 @@
 from __future__ import annotations
 
 import enum
+import math
+import sys
+from datetime import UTC
+from typing import Any
+
+from stormsail import clock
+from stormsail.errors import NotSentError, RefusedError, RejectedError, UnavailableError
 
 
 class Outcome(enum.StrEnum):
@@ -10,3 +17,97 @@ class Outcome(enum.StrEnum):
     REFUSED = "refused"
     NOT_SENT = "not_sent"
     UNKNOWN = "unknown"
+
+
+# Looked up among loaded modules, so that none is imported for this. requests, urllib and aiohttp are left
+# out: they follow redirects by default, so their connect errors may come after the request took effect.
+_NEVER_CONNECTED = {
+    "builtins": ("ConnectionRefusedError",),
+    "socket": ("gaierror",),
+    "httpx": ("ConnectError", "ConnectTimeout", "PoolTimeout"),
+    "httpx2": ("ConnectError", "ConnectTimeout", "PoolTimeout"),
+}
+
+
+def classify(error: BaseException, refusals: tuple[type[BaseException], ...] = ()) -> Outcome:
+    """How a call that raised `error` ended."""
+    if isinstance(error, RejectedError):
+        return Outcome.UNKNOWN if getattr(error, "_escaped", False) else Outcome.NOT_SENT
+    if isinstance(error, (RefusedError, *refusals)):
+        return Outcome.REFUSED
+    if isinstance(error, NotSentError) or _never_connected(error):
+        return Outcome.NOT_SENT
+    status = _error_status(error)
+    return Outcome.UNKNOWN if status is None else classify_status(status)
+
+
+def classify_status(status: int) -> Outcome:
+    """How a call that was answered with this HTTP status ended."""
+    if status < 400:
+        return Outcome.OK
+    if status == 429:
+        return Outcome.NOT_SENT
+    return Outcome.REFUSED if status < 500 and status != 408 else Outcome.UNKNOWN
+
+
+def mark_escaped(rejection: RejectedError) -> None:
+    """The rejection left a guarded function that had begun, so it no longer proves that nothing was sent."""
+    vars(rejection)["_escaped"] = True
+
+
+def retry_after(error: BaseException) -> float | None:
+    """The seconds that an error asks its caller to wait, if it says."""
+    if isinstance(error, UnavailableError):
+        return error.retry_after
+    for holder in (error, _attribute(error, "response")):
+        items = _attribute(_attribute(holder, "headers"), "items")
+        for name, value in items() if callable(items) else ():
+            if isinstance(name, str) and name.lower() == "retry-after":
+                return parse_retry_after(str(value))
+    return None
+
+
+def parse_retry_after(header: str | None) -> float | None:
+    """A Retry-After header, a number or an HTTP date, as seconds from now. None if it is neither."""
+    if header is None:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        from email.utils import parsedate_to_datetime
+
+        try:
+            date = parsedate_to_datetime(header)
+            return max(0.0, date.replace(tzinfo=date.tzinfo or UTC).timestamp() - clock.active.wall())
+        except (ValueError, OverflowError):
+            return None
+    return seconds if 0 <= seconds < math.inf else None
+
+
+def _never_connected(error: BaseException) -> bool:
+    for module_name, names in _NEVER_CONNECTED.items():
+        module = sys.modules.get(module_name)
+        if module and any(isinstance(error, getattr(module, name, ())) for name in names):
+            return True
+    return False
+
+
+def _error_status(error: BaseException) -> int | None:
+    response = _attribute(error, "response")
+    for holder, name in (
+        (error, "status_code"),
+        (error, "http_status"),
+        (error, "status"),
+        (response, "status_code"),
+    ):
+        status = _attribute(holder, name)
+        if isinstance(status, int) and 400 <= status < 600:
+            return status
+    return None
+
+
+def _attribute(holder: object, name: str) -> Any:
+    try:
+        return getattr(holder, name, None)
+    except Exception:  # An SDK's property may raise when it has nothing to give.
+        return None

@@ -6,12 +6,30 @@ call blocks the exit for good.
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
 
 _IDLE_SECONDS = 30
+
+
+def after_fork(owner: T, repair: Callable[[T], object]) -> None:
+    """Call `repair(owner)` in each forked child, for as long as the owner lives."""
+    _repairs()[owner] = repair
+
+
+@functools.cache
+def _repairs() -> WeakKeyDictionary[Any, Callable[[Any], object]]:
+    repairs: WeakKeyDictionary[Any, Callable[[Any], object]] = WeakKeyDictionary()
+    if hasattr(os, "register_at_fork"):  # Windows has no fork.
+        os.register_at_fork(after_in_child=lambda: [repair(owner) for owner, repair in list(repairs.items())])
+    return repairs
 
 
 class ThreadPool:
@@ -21,17 +39,15 @@ class ThreadPool:
         self.name = name
         self.limit = limit
         self._reset()
+        after_fork(self, ThreadPool._reset)
 
     def _reset(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
-        self._pid = os.getpid()
 
     def submit(self, job: Callable[[], object]) -> None:
-        if self._pid != os.getpid():
-            self._reset()
         with self._lock:
             if self._threads <= self._unfinished and self._threads < self.limit:
                 threading.Thread(target=self._work, name=self.name, daemon=True).start()
@@ -50,10 +66,12 @@ class ThreadPool:
                 job = self._jobs.get(timeout=_IDLE_SECONDS)
             except Empty:
                 job = None
+            worked = job is not None
             if job is not None:
                 job()
+                del job  # An idle thread must not keep the last call's arguments and result alive.
             with self._lock:
-                if job is not None:
+                if worked:
                     self._unfinished -= 1
                 elif self._threads > self._unfinished:
                     self._threads -= 1

@@ -1,0 +1,277 @@
+"""The breaker's state machine.
+
+    closed     -- too many failures or slow calls -->  open
+    open       -- the cool-down passes ------------->  half_open
+    half_open  -- every probe succeeds ------------->  closed
+    half_open  -- a probe fails -------------------->  open
+    any        -- an operator, maintenance or the fleet -->  open, and back
+
+Each stay in a state is a Phase. A call is admitted with a ticket, which is the closed Phase or a Probe, and
+reports with it. A report whose Phase has ended changes nothing. Healthy calls take no lock.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from stormsail import clock, events
+from stormsail.events import State, Transition
+from stormsail.guards.breaker import Breaker
+from stormsail.guards.maintenance import Maintenance, Schedule
+from stormsail.guards.windows import FAILED, GOOD, SLOW, Window
+
+
+class Phase:
+    __slots__ = (
+        "cause",
+        "failures",
+        "passed",
+        "probe_of",
+        "probes",
+        "rejects_until",
+        "shut",
+        "since",
+        "source",
+        "state",
+        "until",
+        "window",
+    )
+
+    def __init__(self, state: State, cause: str | None = None, source: str = "breaker") -> None:
+        self.state = state
+        self.cause = cause
+        self.source = source
+        self.since = self.until = 0.0
+        # Two shortcuts: while not shut, calls just go in; before rejects_until, they are just rejected.
+        self.shut = state is not State.CLOSED
+        self.rejects_until = -math.inf
+        self.failures = 0
+        self.window: Window | None = None
+        self.probes: dict[Phase, float] = {}  # Those in flight, and when each was admitted.
+        self.passed = 0
+        self.probe_of: Phase | None = None
+
+
+# The ticket of a call that goes ahead without the breaker's leave, so it belongs to no phase.
+UNCOUNTED = Phase(State.CLOSED)
+
+# A probe's own calls to the same dependency must get through, or it could never succeed.
+probing: ContextVar[Phase | None] = ContextVar("stormsail.probing", default=None)
+
+
+class Circuit:
+    def __init__(self, name: str, listeners: events.Channel[Transition]) -> None:
+        self.name = name
+        self.phase = Phase(State.CLOSED)
+        self._listeners = listeners
+        self._policy: Breaker | None = None
+        self._schedule: Schedule | None = None
+        self._slow_after = math.inf
+        self._probe_lease = 0.0
+        self._observe_only = False
+        self._failed_probes = 0
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        # Reentrant, since the garbage collector may close a guarded generator at any point.
+        self._lock = threading.RLock()
+        self._announcing = threading.Lock()
+        self._unannounced: deque[Transition] = deque()
+        self.phase.probes.clear()
+
+    def configure(
+        self, policy: Breaker | None, maintenance: tuple[Maintenance, ...], timeout: float | None
+    ) -> None:
+        """The caller must then call `announce`, once it holds no lock."""
+        with self._lock:
+            old, self._policy = self._policy, policy
+            self._schedule = Schedule(maintenance) if maintenance else None
+            self._slow_after = (policy and policy.slow_after) or math.inf
+            self._probe_lease = max(policy.cooldown if policy else 0, timeout or 0)
+            self._observe_only = bool(policy and policy.observe_only)
+            phase = self.phase
+            if phase.state is State.CLOSED:
+                window = policy.new_window() if policy else None
+                if not (window and phase.window and old and policy and _same_window(old, policy)):
+                    phase.window = window
+            elif phase.source == "breaker" and policy is None:
+                self._move(State.CLOSED, "the breaker was removed")
+            elif phase.source == "breaker" and policy and phase.state is State.OPEN:
+                phase.until = phase.since + policy.cooldown_after(self._failed_probes)
+            self._set_shortcuts(self.phase)
+
+    def current(self) -> Phase:
+        """The phase, after any change that the passing of time has brought."""
+        if self._due(self.phase):
+            with self._changing():
+                due = self._due(self.phase)
+                if due:
+                    self._move(*due)
+        return self.phase
+
+    def blocks(self, phase: Phase) -> bool:
+        """Whether this phase turns every call away."""
+        return phase.state is State.OPEN and self._enforced(phase)
+
+    def retry_after(self, phase: Phase) -> float | None:
+        if phase.state is not State.OPEN or phase.until == math.inf:
+            return None
+        if phase.source == "maintenance" and self._schedule:
+            return self._schedule.remaining()
+        return max(0.0, phase.until - clock.active.monotonic())
+
+    def admit(self) -> Phase | None:
+        """A ticket, or None for a call that is rejected."""
+        phase = self.current()
+        if phase.state is State.CLOSED:
+            return phase
+        if phase.state is State.HALF_OPEN:
+            if probing.get() in phase.probes:
+                return UNCOUNTED
+            probe = self._grant_probe(phase)
+            if probe:
+                return probe
+        return None if self._enforced(phase) else UNCOUNTED
+
+    def succeed(self, ticket: Phase, seconds: float) -> None:
+        if seconds >= self._slow_after:
+            self._report_bad(ticket, SLOW, None)
+        elif ticket.probe_of is None:
+            ticket.failures = 0
+            if ticket.window is not None:
+                ticket.window.add(GOOD)
+        else:
+            self._pass_probe(ticket)
+
+    def fail(self, ticket: Phase, seconds: float, error: str) -> None:
+        self._report_bad(ticket, FAILED + SLOW * (seconds >= self._slow_after), error)
+
+    def abandon(self, ticket: Phase) -> None:
+        """The call says nothing about the dependency. If it was a probe, another may go."""
+        if ticket.probe_of is not None:
+            with self._lock:
+                ticket.probe_of.probes.pop(ticket, None)
+
+    def force_open(self, cause: str) -> None:
+        with self._changing():
+            self._move(State.OPEN, cause, "operator", math.inf)
+
+    def release(self, cause: str) -> None:
+        with self._changing():
+            if self.phase.state is not State.CLOSED:
+                self._move(State.CLOSED, cause, "operator")
+
+    def adopt(self, state: State, cause: str, seconds: float) -> None:
+        with self._changing():
+            phase = self.phase
+            held_here = phase.state is State.OPEN and phase.source in ("operator", "maintenance")
+            if not held_here and (state is State.OPEN or state is not phase.state):
+                self._move(state, cause, "shared", seconds)
+
+    def mute(self) -> None:
+        """This circuit has been replaced, so what its last calls report is no news."""
+        self._unannounced = deque(maxlen=0)
+
+    def announce(self) -> None:
+        """Deliver transitions in order. One that a listener causes is delivered after that listener."""
+        while self._unannounced and self._announcing.acquire(blocking=False):
+            try:
+                if self._unannounced:
+                    events.announce(self._unannounced.popleft(), self._listeners)
+            finally:
+                self._announcing.release()
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self._lock:
+            yield
+        self.announce()
+
+    def _due(self, phase: Phase) -> tuple[State, str, str, float] | None:
+        is_open = phase.state is State.OPEN
+        if is_open and phase.source == "operator":
+            return None
+        in_maintenance = is_open and phase.source == "maintenance"
+        remaining = self._schedule.remaining() if self._schedule else 0.0
+        if remaining:
+            return None if in_maintenance else (State.OPEN, "announced maintenance", "maintenance", remaining)
+        if not is_open or (not in_maintenance and clock.active.monotonic() < phase.until):
+            return None
+        cause = "maintenance ended" if in_maintenance else "the cool-down passed"
+        return State.HALF_OPEN if self._policy else State.CLOSED, cause, "breaker", 0.0
+
+    def _grant_probe(self, phase: Phase) -> Phase | None:
+        with self._lock:
+            now = clock.active.monotonic()
+            # A probe that hangs gives up its place. Its answer still counts if it comes in this phase.
+            for probe, admitted in list(phase.probes.items()):
+                if admitted + self._probe_lease <= now:
+                    del phase.probes[probe]
+            if len(phase.probes) + phase.passed >= self._probes_needed():
+                return None
+            probe = Phase(State.HALF_OPEN)
+            probe.probe_of = phase
+            phase.probes[probe] = now
+            return probe
+
+    def _pass_probe(self, probe: Phase) -> None:
+        with self._changing():
+            phase = self.phase
+            if probe.probe_of is phase:
+                phase.probes.pop(probe, None)
+                phase.passed += 1
+                if phase.passed >= self._probes_needed():
+                    self._move(State.CLOSED, f"{phase.passed} of {phase.passed} probes succeeded")
+
+    def _report_bad(self, ticket: Phase, mark: int, error: str | None) -> None:
+        with self._changing():
+            policy, phase = self._policy, self.phase
+            if policy is None:
+                return
+            if ticket.probe_of is phase:
+                self._failed_probes += 1
+                cause = f"a probe failed with {error}" if error else "a probe was slow"
+                self._move(State.OPEN, cause, "breaker", policy.cooldown_after(self._failed_probes))
+            elif ticket is phase:
+                phase.failures = phase.failures + 1 if error else 0
+                if phase.window is not None:
+                    phase.window.add(mark)
+                reason = policy.reason_to_open(phase.failures, phase.window)
+                if reason:
+                    cause = f"{reason}, the last with {error}" if error else reason
+                    self._move(State.OPEN, cause, "breaker", policy.cooldown)
+
+    def _move(self, state: State, cause: str, source: str = "breaker", seconds: float = 0.0) -> None:
+        phase = Phase(state, cause, source)
+        phase.since = clock.active.monotonic()
+        phase.until = phase.since + seconds
+        if state is State.CLOSED:
+            self._failed_probes = 0
+            phase.window = self._policy.new_window() if self._policy else None
+        self._set_shortcuts(phase)
+        old, self.phase = self.phase, phase
+        old.probes.clear()
+        if old.state is not state:
+            wait = seconds if state is State.OPEN and seconds < math.inf else None
+            observed = self._observe_only and source in ("breaker", "shared")
+            self._unannounced.append(Transition(self.name, old.state, state, cause, wait, observed, source))
+
+    def _set_shortcuts(self, phase: Phase) -> None:
+        phase.shut = phase.state is not State.CLOSED or self._schedule is not None
+        timed = self.blocks(phase) and phase.source != "maintenance" and self._schedule is None
+        phase.rejects_until = phase.until if timed and phase.until < math.inf else -math.inf
+
+    def _enforced(self, phase: Phase) -> bool:
+        return not self._observe_only or phase.source in ("operator", "maintenance")
+
+    def _probes_needed(self) -> int:
+        return self._policy.probes if self._policy else 1
+
+
+def _same_window(old: Breaker, new: Breaker) -> bool:
+    return (old.window, old.per) == (new.window, new.per)

@@ -1,0 +1,227 @@
+"""A service that this one calls, with the policies that guard those calls."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, Unpack, cast, overload
+
+from stormsail import clock, events, threads, validate
+from stormsail.errors import CircuitOpenError, UsageError
+from stormsail.events import State, Transition
+from stormsail.guards import functions, generators, registry
+from stormsail.guards.gate import Gate
+from stormsail.guards.guard import Guard, GuardOptions
+from stormsail.guards.hooks import Interceptor, Meter, Shared
+from stormsail.guards.options import Options, Settings
+from stormsail.guards.parts import Parts
+from stormsail.outcome import Outcome
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# One wrong Retry-After must not switch a dependency off for a day.
+MAX_HOLD_SECONDS = 600.0
+
+
+class Snapshot(NamedTuple):
+    name: str
+    group: str
+    state: State
+    cause: str | None
+    available: bool
+    forced: bool
+    retry_after: float | None
+    failures: int
+    slots_in_use: int
+    slots: int | None
+    waiting: int
+
+
+class Dependency:
+    """Its limits hold across all of a process's threads and event loops.
+
+    The policies apply in a fixed order, outermost first: fallback, retry, breaker, bulkhead, rate limit,
+    timeout. With no options it has `Breaker(failures=5, cooldown=30)` and nothing else.
+    """
+
+    def __init__(self, name: str, *, group: str | None = None, **options: Unpack[Options]) -> None:
+        self.name = validate.name("a dependency's name", name)
+        # The name of the PerKey that made it, else its own: a bounded label for metrics.
+        self.group = name if group is None else validate.name("a dependency's group", group)
+        self._settings = Settings().changed(options)
+        self._listeners: events.Channel[Transition] = events.Channel()
+        self._meters: dict[object, Meter] = {}
+        self._interceptor: Interceptor | None = None
+        self._shared: Shared | None = None
+        self._lock = threading.RLock()
+        self._parts = Parts(name, self._listeners)
+        self._rebuild()
+        threads.after_fork(self, Dependency._after_fork)
+        registry.living.add(self)
+        self._update_meters()
+        registry.created.emit(self)
+
+    def __repr__(self) -> str:
+        return f"Dependency({self.name!r})"
+
+    @overload
+    def guard(self, function: F, /, **options: Unpack[GuardOptions]) -> F: ...
+
+    @overload
+    def guard(self, /, **options: Unpack[GuardOptions]) -> Callable[[F], F]: ...
+
+    def guard(self, function: Any = None, /, **options: Unpack[GuardOptions]) -> Any:
+        """Put a function, a method or a generator, `def` or `async def`, under this dependency's policies."""
+        return decorate(function, options, self._wrap)
+
+    def _wrap(self, guard: Guard) -> Callable[..., Any]:
+        if guard.is_generator:
+            return (generators.wrap_async if guard.is_async else generators.wrap)(guard, lambda *_: self)
+        return (functions.wrap_async if guard.is_async else functions.wrap)(guard, self)
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def refusals(self) -> tuple[type[Exception], ...]:
+        return self._settings.refusals
+
+    @property
+    def state(self) -> State:
+        return self._parts.circuit.current().state
+
+    @property
+    def available(self) -> bool:
+        """False while the breaker rejects every call. One that only observes rejects none."""
+        circuit = self._parts.circuit
+        return not circuit.blocks(circuit.current())
+
+    def check(self) -> None:
+        """Raise CircuitOpenError if the breaker is open now. This spends no probe, slot or token."""
+        circuit = self._parts.circuit
+        phase = circuit.current()
+        if circuit.blocks(phase):
+            raise CircuitOpenError(self.name, circuit.retry_after(phase))
+
+    def outcome_of(self, error: BaseException) -> Outcome:
+        """How a call to this dependency that raised `error` ended."""
+        return self._gate.outcome_of(error)
+
+    def snapshot(self) -> Snapshot:
+        circuit, slots, bulkhead = self._parts.circuit, self._parts.slots, self._settings.bulkhead
+        phase = circuit.current()
+        return Snapshot(
+            name=self.name,
+            group=self.group,
+            state=phase.state,
+            cause=phase.cause,
+            available=not circuit.blocks(phase),
+            forced=phase.state is State.OPEN and phase.source == "operator",
+            retry_after=circuit.retry_after(phase),
+            failures=phase.failures,
+            slots_in_use=slots.in_use,
+            slots=bulkhead.limit if bulkhead else None,
+            waiting=slots.waiting,
+        )
+
+    def listen(self, listener: Callable[[Transition], object]) -> Callable[[], object]:
+        """Hear each change of the breaker's state, until the returned function is called."""
+        import inspect
+
+        if not callable(listener) or inspect.iscoroutinefunction(listener):
+            raise UsageError(f"a listener must be a plain function of a Transition, not {listener!r}")
+        return self._listeners.listen(listener)
+
+    def configure(self, **options: Unpack[Options]) -> None:
+        """Replace the settings given, for functions already guarded too. A bad one changes nothing.
+
+        The breaker's state, slots in use and the rate limit's record are kept.
+        """
+        with self._lock:
+            self._settings = self._settings.changed(options)
+            self._rebuild()
+        self._parts.circuit.announce()
+
+    def force_open(self, cause: str = "forced open") -> None:
+        """Reject every call until `release`."""
+        self._parts.circuit.force_open(cause)
+
+    def release(self, cause: str = "released") -> None:
+        """Close the breaker, whatever opened it, and end any `hold_back`."""
+        with self._lock:
+            self._parts.pacer.held_until = -math.inf
+            self._rebuild()
+        self._parts.circuit.release(cause)
+
+    def hold_back(self, seconds: validate.Duration) -> None:
+        """Treat every call as over the rate limit for this long, ten minutes at most, as a 429 asks."""
+        seconds = min(validate.seconds("hold_back", seconds, zero=True), MAX_HOLD_SECONDS)
+        with self._lock:
+            pacer = self._parts.pacer
+            pacer.held_until = max(pacer.held_until, clock.active.monotonic() + seconds)
+            self._rebuild()
+
+    def reset(self) -> None:
+        """For tests: forget all state and any interceptor, silently. Settings and listeners stay."""
+        with self._lock:
+            self._parts.circuit.mute()
+            self._parts.pool.release_idle()
+            self._parts = Parts(self.name, self._listeners)
+            self._interceptor = None
+            self._rebuild()
+
+    def intercept(self, interceptor: Interceptor | None) -> Interceptor | None:
+        """For tests: run this around each attempt. Returns the one that it replaces."""
+        with self._lock:
+            previous, self._interceptor = self._interceptor, interceptor
+            self._rebuild()
+        return previous
+
+    def share(self, shared: Shared | None) -> None:
+        """Ask state that other processes share for probes, slots and turns."""
+        with self._lock:
+            self._shared = shared
+            self._rebuild()
+
+    def adopt(self, state: State, cause: str, retry_after: float = 0.0) -> None:
+        """Take a state that another process reached. An operator's or maintenance's hold here stays."""
+        self._parts.circuit.adopt(State(state), cause, retry_after)
+
+    def _update_meters(self) -> None:
+        new = {}
+        for key, observer in registry.observers.copy().items():
+            if key not in self._meters:
+                try:
+                    new[key] = observer(self)
+                except Exception:
+                    events.log_ignored(observer)
+        with self._lock:
+            meters = {key: meter for key, meter in (new | self._meters).items() if key in registry.observers}
+            if meters.keys() != self._meters.keys():
+                self._meters = meters
+                self._rebuild()
+
+    def _rebuild(self) -> None:
+        self._parts.configure(self._settings)
+        meters = tuple(self._meters.values())
+        self._gate = Gate(self.name, self._settings, self._parts, meters, self._interceptor, self._shared)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._parts.after_fork()
+        self._rebuild()
+
+
+def decorate(function: Any, options: GuardOptions, wrap: Callable[[Guard], Callable[..., Any]]) -> Any:
+    """`guard` in both of its forms, with a function and without."""
+    if function is None:
+        return lambda function: decorate(function, options, wrap)
+    if isinstance(function, staticmethod | classmethod):
+        return cast(Any, type(function))(decorate(function.__func__, options, wrap))
+    guard = Guard(function, options)
+    if guard.fallback is not None:
+        registry.with_fallbacks.add(guard)
+    return functools.wraps(function)(wrap(guard))

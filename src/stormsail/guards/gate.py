@@ -1,0 +1,136 @@
+"""What the end of an attempt means, and whether another follows.
+
+A Gate is one dependency's settings worked out ahead of the call, over state that outlives it. A change of
+settings builds a new Gate, and an attempt reports to the one that admitted it.
+"""
+
+from __future__ import annotations
+
+import math
+
+from stormsail import clock, context, events, outcome
+from stormsail.errors import (
+    CallTimeoutError,
+    RejectedError,
+)
+from stormsail.guards import deadlines
+from stormsail.guards.admission import Admission
+from stormsail.guards.circuit import Phase
+from stormsail.guards.errors import DeadlineError, FailedResultError
+from stormsail.guards.hooks import Interceptor, Meter, Shared
+from stormsail.guards.options import Settings
+from stormsail.guards.parts import Parts
+from stormsail.guards.retry import Retry
+from stormsail.outcome import Outcome
+
+_OK = Outcome.OK
+
+
+class Gate(Admission):
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        parts: Parts,
+        meters: tuple[Meter, ...],
+        interceptor: Interceptor | None,
+        shared: Shared | None,
+    ) -> None:
+        super().__init__(name, settings, parts, meters, shared)
+        self.timeout = settings.timeout
+        self.pool = parts.pool
+        self.watchdogs = parts.watchdogs
+        self.interceptor = interceptor
+        self._timed = bool(meters or (settings.breaker and settings.breaker.slow_after))
+        others = (self._slots, self._pacer, self._allowance, settings.retry, self.timeout, interceptor)
+        self.breaker_only = not (self._timed or any(others))
+
+    def succeed(self, ticket: Phase, started: float, ending: Outcome = _OK) -> None:
+        if self._release is not None:
+            self._release()
+        if self._timed:
+            seconds = clock.active.monotonic() - started
+            self.circuit.succeed(ticket, seconds)
+            self._measure(ending, seconds)
+        elif ticket.failures or ticket.window is not None or ticket.shut:
+            self.circuit.succeed(ticket, 0.0)
+
+    def fail(
+        self,
+        ticket: Phase,
+        started: float,
+        error: BaseException,
+        ending: Outcome | None = None,
+        *,
+        release: bool = True,
+    ) -> Outcome | None:
+        """Report an attempt that raised. The outcome is None unless a retry or a fallback may follow."""
+        if release:
+            self.release()
+        if not isinstance(error, Exception):
+            self.circuit.abandon(ticket)
+            _put_step_in_doubt()
+            return None
+        if isinstance(error, RejectedError):
+            outcome.mark_escaped(error)
+        ending = self.outcome_of(error, ending)
+        if ending is Outcome.UNKNOWN or isinstance(error, CallTimeoutError):
+            _put_step_in_doubt()
+        seconds = clock.active.monotonic() - started if self._timed else 0.0
+        answered = ending in (Outcome.OK, Outcome.REFUSED)
+        if isinstance(error, RejectedError | DeadlineError):
+            self.circuit.abandon(ticket)
+        elif answered:
+            self.circuit.succeed(ticket, seconds)
+        else:
+            self.circuit.fail(ticket, seconds, type(error).__name__)
+        self._measure(ending, seconds)
+        return None if answered else ending
+
+    def outcome_of(self, error: BaseException, default: Outcome | None = None) -> Outcome:
+        """First the dependency's `classify` and refusals, then `default`, then the usual rules."""
+        if isinstance(error, FailedResultError):
+            return error.outcome
+        if isinstance(error, RejectedError):
+            return outcome.classify(error) if error.dependency == self.name else Outcome.UNKNOWN
+        classify, refusals = self.settings.classify, self.settings.refusals
+        if classify is not None and isinstance(error, Exception) and not isinstance(error, DeadlineError):
+            try:
+                verdict = classify(error)
+                if verdict is not None:
+                    return Outcome(verdict)
+            except Exception:
+                events.log_ignored(classify)
+                return Outcome.UNKNOWN
+        if default is None or isinstance(error, refusals):
+            return outcome.classify(error, refusals)
+        return default
+
+    def pause_before_retry(
+        self, retry: Retry | None, idempotent: bool, failures: int, error: Exception, ending: Outcome
+    ) -> float | None:
+        """Seconds until the next attempt, or None to give up now."""
+        if retry is None or failures >= retry.attempts or isinstance(error, RejectedError | DeadlineError):
+            return None
+        if ending is Outcome.UNKNOWN and not idempotent:
+            return None
+        pause = max(retry.backoff(failures), outcome.retry_after(error) or 0.0)
+        if pause > retry.max_delay or pause >= deadlines.within_deadline(math.inf):
+            return None
+        phase = self.circuit.current()
+        if self.circuit.blocks(phase) and (self.circuit.retry_after(phase) or math.inf) > pause:
+            return None
+        return pause if self._allowance is None or self._allowance.spend() else None
+
+    def _measure(self, ending: Outcome, seconds: float) -> None:
+        for meter in self._meters:
+            try:
+                meter.call(ending, seconds)
+            except Exception:
+                events.log_ignored(meter.call)
+
+
+def _put_step_in_doubt() -> None:
+    step = context.step_attempt.get()
+    if step is not None:
+        step.in_doubt = True

@@ -1,0 +1,113 @@
+"""A limit on calls started in any stretch of time."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from stormsail import clock, validate
+from stormsail.guards.bulkhead import Slots
+from stormsail.guards.waiting import Waits
+from stormsail.validate import Duration
+
+
+@dataclass(frozen=True, init=False)
+class RateLimit:
+    """At most `limit` calls start in any `per`. The rest are rejected, or queue for at most `wait`."""
+
+    limit: int
+    per: float
+    wait: float
+
+    def __init__(self, limit: int, per: Duration = 1, *, wait: Duration = 0) -> None:
+        vars(self).update(
+            limit=validate.count("RateLimit.limit", limit),
+            per=validate.seconds("RateLimit.per", per),
+            wait=validate.seconds("RateLimit.wait", wait, zero=True),
+        )
+
+
+class Pacer:
+    """The times of recent starts, and any pause that the provider asked for.
+
+    A waiter's start is recorded when it really starts, not reserved ahead: a late wake-up cannot crowd the
+    next window, and a cancelled waiter spends nothing.
+    """
+
+    def __init__(self) -> None:
+        self.held_until = -math.inf
+        self._starts: deque[float] = deque()
+        self._policy: RateLimit | None = None
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._front = Slots(1)  # Only the first in the queue watches the clock.
+        self._waiters: set[object] = set()
+
+    def configure(self, policy: RateLimit | None) -> None:
+        with self._lock:
+            self._policy = policy
+            while len(self._starts) > (policy.limit if policy else 0):
+                self._starts.popleft()
+
+    def take(self, now: float, queued: bool = False) -> bool:
+        if now < self.held_until or (self._waiters and not queued):
+            return False
+        lock = self._lock
+        # Threads that block on a lock go on to pass it round at every call, at many times the cost.
+        while not lock.acquire(False):
+            time.sleep(0)
+        try:
+            policy, starts = self._policy, self._starts
+            if policy is not None:
+                if starts and starts[0] + policy.per <= now:
+                    starts.popleft()
+                elif len(starts) >= policy.limit:
+                    return False
+                starts.append(now)
+            return True
+        finally:
+            lock.release()
+
+    def delay(self, now: float, ahead: int | None = None) -> float:
+        """Seconds until a call could start, behind those that wait."""
+        free = max(now, self.held_until)
+        with self._lock:
+            if self._policy is not None:
+                limit, per = self._policy.limit, self._policy.per
+                rounds, place = divmod(len(self._waiters) if ahead is None else ahead, limit)
+                index = len(self._starts) - limit + place
+                if index >= 0:
+                    free = max(free, self._starts[index] + per)
+                free += rounds * per
+        return free - now
+
+    async def wait(self, waits: Waits, timeout: float) -> bool:
+        now = clock.active.monotonic()
+        if self.take(now):
+            return True
+        if self.delay(now) > timeout:
+            return False
+        waiter, waiters, front = object(), self._waiters, self._front
+        waiters.add(waiter)
+        try:
+            if not await front.wait(waits, timeout):
+                return False
+            try:
+                return await self._wait_at_front(waits, now + timeout)
+            finally:
+                front.release()
+        finally:
+            waiters.discard(waiter)
+
+    async def _wait_at_front(self, waits: Waits, give_up_at: float) -> bool:
+        while not self.take(now := clock.active.monotonic(), queued=True):
+            delay = self.delay(now, ahead=0)
+            if now + delay > give_up_at:
+                return False
+            await waits.sleep(delay)
+        return True
