@@ -16,7 +16,6 @@ from bson import Decimal128
 from pymongo import ReadPreference, ReturnDocument, WriteConcern
 from pymongo.asynchronous.database import AsyncDatabase
 from pymongo.database import Database
-from pymongo.errors import OperationFailure
 
 from stormsail import validate
 from stormsail.connections import Row, run_sync
@@ -27,7 +26,6 @@ from stormsail.isolation.errors import FieldError
 
 T = TypeVar("T")
 
-_ILLEGAL_OPERATION = 20
 _NO_TRANSACTIONS = (
     "this MongoDB server is a standalone, which has no transactions, and a write needs one to commit with "
     "its key; run it as a replica set (one node will do: mongod --replSet rs0, then rs.initiate())"
@@ -66,14 +64,21 @@ class MongoBackend:
             bound = (session or client.start_session()).bind(end_session=session is None)
             # Bound, so that the application's own calls join the transaction without naming it.
             session = await stack.enter_async_context(bound) if self.is_async else stack.enter_context(bound)
-            try:
-                return await (body() if session.in_transaction else self._transact(session, body))
-            except OperationFailure as error:
-                if error.code == _ILLEGAL_OPERATION and "replica set" in str(error):
-                    raise UsageError(_NO_TRANSACTIONS) from error
-                raise
+            return await (body() if session.in_transaction else self._transact(session, body))
+
+    async def _is_standalone(self) -> bool:
+        client = self._database.client
+        if not client.topology_description.has_known_servers:
+            reply = self._database.command("ping")
+            if self.is_async:
+                await reply
+        return any(
+            known.server_type_name == "Standalone" for known in client.topology_description.known_servers
+        )
 
     async def _transact(self, session: Any, body: Callable[[], Any]) -> Any:
+        if await self._is_standalone():
+            raise UsageError(_NO_TRANSACTIONS)
         # Anything less than a majority can be rolled back after the saga has gone on.
         options = {"write_concern": WriteConcern("majority"), "read_preference": ReadPreference.PRIMARY}
         if self.is_async:

@@ -219,8 +219,8 @@ class Updates:
         if inspect.iscoroutinefunction(change) and not waits:
             raise UsageError("an `async def` change needs an async connection")
 
-        async def attempt(lock: bool) -> Record | ConflictError:
-            record = Record(await self._read(id, lock=lock))
+        async def attempt() -> Record | ConflictError:
+            record = Record(await self._read(id, lock=True))
             outcome = change(record)
             if waits and inspect.isawaitable(outcome):
                 outcome = await outcome
@@ -231,15 +231,14 @@ class Updates:
             except ConflictError as conflict:
                 return conflict
 
-        outcome = await attempt(False)
+        # Where records can be locked the first try holds the lock, so no other connection can come between.
+        outcome = await self._backend.atomically(attempt, one_write=True)
         for retry in range(attempts - 1):
             if isinstance(outcome, Record):
                 break
-            if retry:
-                pause = random.uniform(0, min(0.001 * 2 ** min(retry, 10), 0.25))
-                await clock.active.sleep(pause) if waits else clock.active.block(pause)
-            # Where records can be locked, the second try holds the lock and cannot lose again.
-            outcome = await self._backend.atomically(lambda: attempt(True), one_write=True)
+            pause = random.uniform(0, min(0.002 * 2 ** min(retry, 10), 0.25))
+            await clock.active.sleep(pause) if waits else clock.active.block(pause)
+            outcome = await self._backend.atomically(attempt, one_write=True)
         if isinstance(outcome, ConflictError):
             raise outcome
         return outcome

@@ -1,0 +1,130 @@
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pydantic
+import pytest
+
+from stormsail.errors import SettingError, UnstorableError, UsageError
+from stormsail.isolation import BelowFloorError, keyed, ledger, once, prune, records
+from tests.isolation.service import Step
+
+
+@pytest.fixture
+def db():
+    with closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+        connection.execute("CREATE TABLE trips (id INTEGER PRIMARY KEY, state TEXT, seats INTEGER DEFAULT 0)")
+        yield connection
+
+
+def states(db):
+    return [state for (state,) in db.execute("SELECT state FROM trips")]
+
+
+@once
+def open_trip(db, details=None):
+    return db.execute("INSERT INTO trips (state) VALUES ('PENDING')").lastrowid
+
+
+@open_trip.undo
+def reject_trip(db, trip):
+    records(db, "trips").transition(trip, "state", "PENDING", "REJECTED")
+
+
+def test_an_undo_moves_the_state_of_the_record_that_its_action_made(db):
+    step = Step()
+    with step.attempt():
+        open_trip(db)
+    with step.undo():
+        reject_trip(db)
+    assert states(db) == ["REJECTED"]
+
+
+def test_equal_arguments_are_a_duplicate_however_they_are_passed(db):
+    class Trip(pydantic.BaseModel):
+        price: Decimal
+
+    with keyed("k"):
+        assert open_trip(db) == open_trip(db, None) == open_trip(db=db, details=None) == 1
+        assert open_trip(db, {"a": 1, "b": {2, 3}}) == open_trip(db, {"b": {3, 2}, "a": 1}) == 2
+        assert [open_trip(db, Trip(price=price)) for price in (1, 2, 1)] == [3, 4, 3]
+
+
+def test_a_result_with_no_annotation_keeps_its_types(db):
+    results = [(Decimal("0.10"), datetime(2020, 1, 1, tzinfo=UTC), "a\0b")]
+    expected, quote = repr(results[0]), once(lambda db: results.pop())
+    with keyed("k"):
+        assert [repr(quote(db)), repr(quote(db))] == [expected, expected]
+
+
+def test_what_cannot_be_stored_is_named_and_nothing_is_written(db):
+    @once
+    def leak(db):
+        return db.execute("INSERT INTO trips (state) VALUES ('PENDING')")
+
+    with keyed("k"):
+        with pytest.raises(UnstorableError, match=r"result of .*leak"):
+            leak(db)
+        with pytest.raises(UnstorableError, match="arguments of open_trip"):
+            open_trip(db, object())
+    assert states(db) == []
+
+
+def test_calls_that_cannot_be_safe_are_refused(db):
+    with pytest.raises(UsageError, match="needs a key"):
+        open_trip(db)
+    with Step().undo(), pytest.raises(UsageError, match=r"open_trip\.undo"):
+        open_trip(db)
+    with Step().attempt(), pytest.raises(UsageError, match="that step's undo"):
+        reject_trip(db)
+    with Step().attempt(), pytest.raises(UsageError, match="ended the transaction"):
+        once(lambda db: db.commit())(db)
+    with pytest.raises(UsageError, match="the database and the result"):
+        open_trip.undo(lambda db: None)
+    with pytest.raises(UsageError, match="first argument is the database"):
+        once(lambda self, db: None)
+    with pytest.raises(SettingError, match="an hour or more"):
+        prune(db, older_than=30)
+    assert states(db) == []
+
+
+def test_functions_of_one_name_in_two_modules_are_not_taken_for_each_other(db):
+    def defined_in(module):
+        def book(db):
+            return module
+
+        book.__module__ = module
+        return once(book)
+
+    with keyed("k"):
+        assert defined_in("flights")(db) == "flights"
+        with pytest.raises(UsageError, match=r"@once\(name="):
+            defined_in("hotels")(db)
+
+
+def test_operations_past_the_limit_are_refused(db, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_ENTRIES", 2)
+    with keyed("k"):
+        assert [open_trip(db, n) for n in range(2)] == [1, 2]
+        with pytest.raises(UsageError, match="pass it a batch"):
+            open_trip(db, 2)
+
+
+def test_a_refusal_after_a_write_does_not_waive_the_undo(db):
+    db.execute("INSERT INTO trips (id) VALUES (1), (2)")
+    with Step().attempt() as step:
+        with pytest.raises(BelowFloorError):
+            records(db, "trips").add(2, "seats", -1, floor=0)
+        assert not step.in_doubt
+        records(db, "trips").add(1, "seats", 1)
+        assert step.in_doubt
+
+
+async def test_an_async_function_may_use_a_blocking_connection(db):
+    @once
+    async def count(db) -> int:
+        return db.execute("INSERT INTO trips DEFAULT VALUES").lastrowid
+
+    with keyed("k"):
+        assert [await count(db), await count(db)] == [1, 1]
