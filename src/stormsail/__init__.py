@@ -1,1 +1,128 @@
 """Guards and durable sagas that keep a service correct when the services it calls fail."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from stormsail.context import current_step
+from stormsail.errors import (
+    BulkheadFullError,
+    CallTimeoutError,
+    CircuitOpenError,
+    ConflictError,
+    DeadlockError,
+    EngineClosedError,
+    LockedError,
+    NotSentError,
+    OutcomeUnknownError,
+    RateLimitedError,
+    RefusedError,
+    RejectedError,
+    RunCancelledError,
+    RunConflictError,
+    RunDeadlineError,
+    RunEndedError,
+    RunNotFoundError,
+    RunStuckError,
+    SettingError,
+    StoreError,
+    StormsailError,
+    UnavailableError,
+    UnstorableError,
+    UsageError,
+)
+from stormsail.guards import (
+    Breaker,
+    Bulkhead,
+    Dependency,
+    Maintenance,
+    PerKey,
+    RateLimit,
+    Retry,
+    RetryBudget,
+    Transition,
+    deadline,
+)
+from stormsail.outcome import Outcome
+
+# A program that uses only guards does not pay for loading the engine.
+if TYPE_CHECKING:
+    from stormsail.sagas import (
+        Call,
+        Engine,
+        Run,
+        lock,
+        pivot,
+        publish,
+        receive,
+        record,
+        resources,
+        saga,
+        sleep,
+        spawn,
+        step,
+        task,
+    )
+    from stormsail.values import Sensitive
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'stormsail' has no attribute {name!r}")
+        home = "values" if name == "Sensitive" else "sagas"
+        value = globals()[name] = getattr(importlib.import_module(f"stormsail.{home}"), name)
+        return value
+
+
+__all__ = [
+    "Breaker",
+    "Bulkhead",
+    "BulkheadFullError",
+    "Call",
+    "CallTimeoutError",
+    "CircuitOpenError",
+    "ConflictError",
+    "DeadlockError",
+    "Dependency",
+    "Engine",
+    "EngineClosedError",
+    "LockedError",
+    "Maintenance",
+    "NotSentError",
+    "Outcome",
+    "OutcomeUnknownError",
+    "PerKey",
+    "RateLimit",
+    "RateLimitedError",
+    "RefusedError",
+    "RejectedError",
+    "Retry",
+    "RetryBudget",
+    "Run",
+    "RunCancelledError",
+    "RunConflictError",
+    "RunDeadlineError",
+    "RunEndedError",
+    "RunNotFoundError",
+    "RunStuckError",
+    "Sensitive",
+    "SettingError",
+    "StoreError",
+    "StormsailError",
+    "Transition",
+    "UnavailableError",
+    "UnstorableError",
+    "UsageError",
+    "current_step",
+    "deadline",
+    "lock",
+    "pivot",
+    "publish",
+    "receive",
+    "record",
+    "resources",
+    "saga",
+    "sleep",
+    "spawn",
+    "step",
+    "task",
+]

@@ -109,6 +109,10 @@ class RunDeadlineError(RunCancelledError):
     """The run's deadline passed before its pivot."""
 
 
+class RunEndedError(RunError, LookupError):
+    """The run has ended without publishing the value that a caller waits for."""
+
+
 class RunStuckError(RunError):
     """The run can go no further until a person acts."""
 

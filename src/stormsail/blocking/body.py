@@ -1,0 +1,61 @@
+"""What a `def` saga's body can do besides calling steps."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+from stormsail import validate
+from stormsail.errors import UsageError
+from stormsail.sagas import body, bridge
+from stormsail.sagas.definitions import Call, as_call
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _without_await(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
+        return bridge.wait(function(*args, **kwargs))
+
+    return blocking
+
+
+lock = _without_await(body.lock)
+pivot = _without_await(body.pivot)
+publish = _without_await(body.publish)
+record = _without_await(body.record)
+sleep = _without_await(body.sleep)
+spawn = _without_await(body.spawn)
+
+
+@overload
+def receive(name: str, type: type[T], *, timeout: validate.Duration | None = None) -> T: ...
+@overload
+def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any: ...
+def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any:
+    """The oldest signal of this name that the run has not yet received. Raises TimeoutError."""
+    return bridge.wait(body.receive(name, type, timeout=timeout))
+
+
+def run(call: Call[T]) -> T:
+    """Run another saga inside this one."""
+    result: T = bridge.wait(as_call(call))
+    return result
+
+
+def gather(*branches: Callable[[], Any] | Call[Any], return_exceptions: bool = False) -> list[Any]:
+    """Run functions or inner sagas side by side, as in `gather(lambda: book(a), lambda: book(b))`."""
+    if not all(isinstance(branch, Call) or callable(branch) for branch in branches):
+        raise UsageError("gather() takes functions, not results: gather(lambda: book(a), lambda: book(b))")
+
+    async def all_of() -> list[Any]:
+        started = [
+            branch if isinstance(branch, Call) else bridge.call_blocking(branch) for branch in branches
+        ]
+        return await asyncio.gather(*started, return_exceptions=return_exceptions)
+
+    return bridge.wait(all_of())

@@ -1,0 +1,113 @@
+"""A thin shell on the async engine. See `stormsail.Engine` and `stormsail.Run` for what each method does."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, Generic, Self, TypeVar, Unpack, overload
+
+from stormsail import sagas
+from stormsail.blocking.host import Host
+from stormsail.sagas import Call, HistoryEntry
+from stormsail.sagas.definitions import as_call
+from stormsail.sagas.engine import DEFAULT_STORE, EngineOptions
+from stormsail.store.records import Status
+from stormsail.validate import Duration
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+
+class Engine:
+    """Opens on first use in each process, is safe to share between threads, and drains at exit."""
+
+    def __init__(self, store: str = DEFAULT_STORE, **options: Unpack[EngineOptions]) -> None:
+        self.template = sagas.Engine(store, **options)
+        self._host: Host | None = None
+        self._locks: dict[int, threading.Lock] = {}  # One for each process, since a fork may copy it held.
+
+    def __repr__(self) -> str:
+        return repr(self.template)
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def open(self) -> None:
+        """Call it at start-up, so that runs left by a crash go on before the first request comes."""
+        self._hosted()
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()
+
+    def _hosted(self) -> Host:
+        if self._host is None or not self._host.usable:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                if self._host is None or not self._host.usable:
+                    self._host = Host(self.template.copy())
+        return self._host
+
+    def _call(self, start: Callable[[sagas.Engine], Coroutine[Any, Any, V]]) -> V:
+        return self._hosted().call(start)
+
+    def start(self, call: Call[T], *, id: str | None = None, deadline: Duration | None = None) -> Run[T]:
+        as_call(call)
+        return Run(self, self._call(lambda engine: engine.start(call, id=id, deadline=deadline)).id)
+
+    def run(self, call: Call[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
+        as_call(call)
+        return self._call(lambda engine: engine.run(call, id=id, deadline=deadline))
+
+    def get(self, id: str) -> Run[Any]:
+        return Run(self, self.template.get(id).id)
+
+    def holders(self, key: str) -> list[str]:
+        return self._call(lambda engine: engine.holders(key))
+
+    def wait_unlocked(self, key: str, *, timeout: Duration | None = None) -> None:
+        self._call(lambda engine: engine.wait_unlocked(key, timeout=timeout))
+
+
+class Run(Generic[T]):
+    def __init__(self, engine: Engine, id: str) -> None:
+        self._engine = engine
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    def _call(self, start: Callable[[sagas.Run[T]], Coroutine[Any, Any, V]]) -> V:
+        return self._engine._call(lambda engine: start(engine.get(self.id)))
+
+    def result(self, timeout: Duration | None = None) -> T:
+        return self._call(lambda run: run.result(timeout))
+
+    def status(self) -> Status:
+        return self._call(lambda run: run.status())
+
+    def history(self) -> list[HistoryEntry]:
+        return self._call(lambda run: run.history())
+
+    def cancel(self) -> bool:
+        return self._call(lambda run: run.cancel())
+
+    def resume(self) -> bool:
+        return self._call(lambda run: run.resume())
+
+    def settle(self, result: object = None) -> bool:
+        return self._call(lambda run: run.settle(result))
+
+    def send(self, name: str, value: object = None, *, id: str | None = None) -> bool:
+        return self._call(lambda run: run.send(name, value, id=id))
+
+    @overload
+    def published(self, name: str, type: type[V], *, timeout: Duration | None = None) -> V: ...
+    @overload
+    def published(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any: ...
+    def published(self, name: str, type: Any = Any, *, timeout: Duration | None = None) -> Any:
+        return self._call(lambda run: run.published(name, type, timeout=timeout))

@@ -1,0 +1,155 @@
+"""One attempt at a step or an undo, and what can be said of it afterwards."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from stormsail import outcome
+from stormsail.context import StepContext, step_attempt
+from stormsail.errors import (
+    NotSentError,
+    OutcomeUnknownError,
+    RefusedError,
+    RejectedError,
+    UnstorableError,
+    UsageError,
+)
+from stormsail.sagas import hooks
+from stormsail.sagas.commands import Action, StepCall
+from stormsail.store.changes import NewRun
+from stormsail.store.records import RunRow
+from stormsail.threads import ThreadPool
+from stormsail.values import Stored
+
+
+class Attempt:
+    """Calls `done` on the event loop when it has ended, unless the loop itself is being shut down."""
+
+    value: Stored | None = None
+    copy: Any = None
+    error: Exception | None = None
+    hopeless = False  # Another attempt would end the same way.
+
+    def __init__(
+        self,
+        command: Action,
+        number: int,
+        run: NewRun | RunRow,
+        resources: Sequence[object],
+        pool: ThreadPool,
+        done: Callable[[Attempt], None],
+    ) -> None:
+        self.id = command.id
+        self.run = run
+        self.command = command
+        self.undoing = not isinstance(command, StepCall)
+        self._call = call = command if isinstance(command, StepCall) else command.target
+        action = call.step.undo_action if self.undoing else call.step.action
+        assert action is not None
+        assert call.started is not None
+        self._action = action
+        self.context = StepContext(
+            call.name, run.id, call.started.at, (run.token, call.id), resources, number, self.undoing
+        )
+        self._pool = pool
+        self._done = done
+        self._interrupted = False
+        self._entered = False
+        # A clean context, since after a crash there would be no caller's to inherit.
+        self.task = asyncio.get_running_loop().create_task(self._run(), context=contextvars.Context())
+
+    def interrupt(self) -> None:
+        """Cancel a coroutine. A function on a thread cannot be stopped, and becomes a straggler."""
+        if not self._interrupted:
+            self._interrupted = True
+            if self._entered:
+                self.task.cancel()
+
+    async def _run(self) -> None:
+        self._entered = True
+        step_attempt.set(self.context)
+        try:
+            if self._interrupted:
+                raise asyncio.CancelledError
+            proceed: Callable[[], Any] = self._invoke
+            for interceptor in reversed(hooks.interceptors):
+                proceed = functools.partial(interceptor, self, proceed)
+            self._keep(await proceed())
+        except Exception as error:
+            self.error = error
+            self.hopeless = self.hopeless or isinstance(error, UsageError)
+        except (asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+            if self.task.cancelling() and not self._interrupted:
+                raise  # The process is ending. That is a crash, not the step's failure.
+            self.error = OutcomeUnknownError(
+                f"{self.command.kind} {self._call.name!r} was cut short by {type(error).__name__}"
+            )
+        self._done(self)
+
+    def _invoke(self) -> Any:
+        call = self._call
+        args, kwargs = call.step.signature.spread(call.take_values())
+        if self.undoing:
+            args = (call.load(call.result), *args)
+        if self._action.is_async:
+            return self._action.once(*call.instance, *args, **kwargs)
+        return self._on_thread(lambda: self._action.once(*call.instance, *args, **kwargs))
+
+    async def _on_thread(self, function: Callable[[], Any]) -> Any:
+        ended: Future[tuple[Any, BaseException | None]] = Future()
+        context = contextvars.copy_context()
+
+        def work() -> None:
+            if ended.set_running_or_notify_cancel():
+                try:
+                    ended.set_result((context.run(function), None))
+                except BaseException as error:
+                    ended.set_result((None, error))
+
+        self._pool.submit(work)
+        try:
+            value, error = await asyncio.wrap_future(ended)
+        except asyncio.CancelledError:
+            if not ended.cancel():
+                self.context.stragglers.append(ended)
+            raise
+        if error is not None:
+            raise error
+        if inspect.iscoroutine(value):  # An `async def` behind a plain decorator has not run yet.
+            value = await value
+        return value
+
+    def _keep(self, result: Any) -> None:
+        if not self.undoing:
+            codec, what = self._call.step.signature.result
+            try:
+                self.value, self.copy = codec.store(result, what)
+            except UnstorableError:
+                self.hopeless = True
+                raise
+
+    @property
+    def rejected(self) -> bool:
+        return isinstance(self.error, RejectedError)
+
+    @property
+    def refused(self) -> bool:
+        assert self.error is not None
+        via = self._action.via
+        return (via.outcome_of if via else outcome.classify)(self.error) is outcome.Outcome.REFUSED
+
+    @property
+    def harmless(self) -> bool:
+        """Whether it surely had no effect. A guess from an HTTP status is not enough."""
+        via = self._action.via
+        if self.context.in_doubt:
+            return False
+        if self.rejected:
+            return via is not None and not self.context.began
+        return isinstance(self.error, (RefusedError, NotSentError, *(via.refusals if via else ())))

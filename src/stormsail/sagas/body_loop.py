@@ -1,0 +1,101 @@
+"""The event loop that a saga's body runs on.
+
+Each run has its own, which moves only when the engine gives it a record. So `asyncio.gather` and task
+groups interleave in a replay exactly as they did live, and any attempt at I/O is caught.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextvars
+import functools
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from stormsail.errors import UsageError
+
+_UNLOAD_ROUNDS = 1000
+
+# The garbage collector must never close a body: its `finally` blocks would call steps as plain functions.
+_loaded: set[BodyLoop] = set()
+
+
+@functools.cache
+def unload_bodies_at_exit() -> None:
+    @atexit.register
+    def unload() -> None:
+        for loop in list(_loaded):
+            loop.unload()
+
+
+class BodyLoop:
+    """As much of asyncio's loop interface as tasks and futures use."""
+
+    def __init__(self) -> None:
+        self._ready: deque[tuple[Callable[..., object], tuple[Any, ...], contextvars.Context]] = deque()
+        self._tasks: list[asyncio.Task[Any]] = []
+        _loaded.add(self)
+
+    def settle(self) -> None:
+        """Run the body until all of it waits."""
+        ready = self._ready
+        if not ready:
+            return
+        outer = asyncio._get_running_loop()
+        asyncio._set_running_loop(self)  # type: ignore[arg-type]
+        try:
+            while ready:
+                callback, args, context = ready.popleft()
+                context.run(callback, *args)
+        finally:
+            asyncio._set_running_loop(outer)
+
+    def unload(self) -> None:
+        """Cancel the body, again for each `await` in its `finally` blocks. One that never yields stays."""
+        for _ in range(_UNLOAD_ROUNDS):
+            self._tasks = [task for task in self._tasks if not task.done()]
+            if not self._tasks:
+                _loaded.discard(self)
+                return
+            for task in self._tasks:
+                task.cancel()
+            self.settle()
+
+    def call_soon(
+        self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None
+    ) -> None:
+        self._ready.append((callback, args, contextvars.copy_context() if context is None else context))
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return asyncio.Future(loop=self)  # type: ignore[arg-type]
+
+    def create_task(self, coroutine: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:
+        task = asyncio.Task(coroutine, loop=self, **options)  # type: ignore[arg-type]
+        self._tasks.append(task)
+        return task
+
+    def get_debug(self) -> bool:
+        return False
+
+    def is_running(self) -> bool:
+        return True
+
+    def is_closed(self) -> bool:
+        return False
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        """An error that the body never looked at is in the run's history already."""
+
+    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
+        if name.startswith("_") or not hasattr(asyncio.AbstractEventLoop, name):
+            raise AttributeError(name)
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise UsageError(
+                f"a saga's body is replayed, so it can do no I/O and set no asyncio timer (loop.{name}); "
+                "move that into a step, or use stormsail.sleep, a step's timeout or a deadline"
+            )
+
+        return refuse

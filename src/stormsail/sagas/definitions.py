@@ -1,0 +1,201 @@
+"""Sagas and tasks, and the calls of them that an engine runs."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+
+from stormsail import validate
+from stormsail.context import saga_body
+from stormsail.errors import SettingError, UsageError
+from stormsail.guards import Dependency, Retry
+from stormsail.sagas import bridge
+from stormsail.sagas.commands import InnerFailure
+from stormsail.sagas.scopes import Scope
+from stormsail.sagas.signatures import Signature, Values, stored_name
+from stormsail.sagas.steps import A_DAY, Step
+from stormsail.store.records import Arguments
+from stormsail.values import Stored
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+S = TypeVar("S")
+T = TypeVar("T")
+
+MAX_NESTING = 50
+
+
+class Saga(Generic[P, T]):
+    """A saga or a task. Calling it builds a `Call`, and runs nothing."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        needs: Iterable[Dependency] = (),
+        deadline: validate.Duration | None = None,
+        only_step: Step[..., Any] | None = None,
+    ) -> None:
+        self.name = stored_name(function, name, "saga")
+        self.needs = tuple(needs) if isinstance(needs, Iterable) else (None,)
+        if not all(isinstance(need, Dependency) for need in self.needs):
+            raise SettingError(f"needs must be a list of Dependency objects, not {needs!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.deadline = None if deadline is None else validate.seconds("deadline", deadline)
+        self.only_step = only_step
+        self.signature = only_step.signature if only_step else Signature(function, f"saga {self.name!r}")
+        self.instance: tuple[Any, ...] = ()
+        self._is_async = inspect.iscoroutinefunction(function)
+
+    def __repr__(self) -> str:
+        return f"<{'task' if self.only_step else 'saga'} {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
+        if self.signature.is_method and not self.instance:
+            raise UsageError(f"{self!r} is a method; call it on an instance")
+        return Call(self, *self.signature.store(args, kwargs))
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(self: Saga[Concatenate[S, Q], T], instance: S, owner: type | None = None) -> Saga[Q, T]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None or not self.signature.is_method or self.instance:
+            return self
+        bound = copy.copy(self)
+        bound.instance = (instance,)
+        return bound
+
+    async def run_body(self, values: Values) -> tuple[Stored, Any]:
+        args, kwargs = self.signature.spread(values)
+        if self.only_step is not None:
+            result = await self.only_step.ask(saga_body.get(), self.instance + args, kwargs)
+        elif self._is_async:
+            result = await self.function(*self.instance, *args, **kwargs)
+        else:
+            result = await bridge.call_blocking(self.function, *self.instance, *args, **kwargs)
+        codec, what = self.signature.result
+        return codec.store(result, what)
+
+
+class Call(Generic[T]):
+    """A saga with its arguments. Give it to an engine or to `spawn`, or await it in another saga."""
+
+    __slots__ = ("_copies", "_origin", "arguments", "saga", "used")
+
+    def __init__(self, saga: Saga[..., T], arguments: Arguments, copies: Values) -> None:
+        self.saga = saga
+        self.arguments = arguments
+        self._copies: Values | None = copies
+        self.used = False
+        caller = sys._getframe(2)
+        self._origin = caller.f_code.co_filename, caller.f_lineno
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name}={stored.shown()}" for name, stored in self.arguments.items())
+        return f"{self.saga.name}({shown})"
+
+    def __del__(self) -> None:
+        if not self.used:
+            warnings.warn_explicit(
+                f"{self.saga.name}(...) was never run; pass it to engine.run or engine.start, or in a saga "
+                "to spawn, await or stormsail.blocking.run",
+                RuntimeWarning,
+                *self._origin,
+            )
+
+    def take_values(self) -> Values:
+        copies, self._copies = self._copies, None
+        return self.saga.signature.load(self.arguments) if copies is None else copies
+
+    def __await__(self) -> Generator[Any, None, T]:
+        self.used = True
+        return self._as_inner_saga().__await__()
+
+    async def _as_inner_saga(self) -> T:
+        parent = saga_body.get()
+        if parent is None:
+            raise UsageError(f"only an engine runs a saga: await engine.run({self.saga.name}(...))")
+        if len(parent.lineage) >= MAX_NESTING:
+            raise UsageError(f"sagas may nest {MAX_NESTING} deep; use a loop, or spawn(...) a new run")
+        machine = parent.machine
+        scope = Scope(machine, parent)
+        token = saga_body.set(scope)
+        try:
+            result: T = (await self.saga.run_body(self.take_values()))[1]
+        except asyncio.CancelledError:
+            scope.cut_short = not machine.pivoted
+            raise
+        except Exception as error:
+            if not machine.pivoted:
+                scope.cut_short = True
+                await machine.ask(parent, InnerFailure(self.saga.name, scope, error))
+            raise
+        finally:
+            scope.ended = True
+            saga_body.reset(token)
+        return result
+
+
+def as_call(call: object) -> Call[Any]:
+    if isinstance(call, Call):
+        call.used = True
+        return call
+    if isinstance(call, Saga):
+        raise UsageError(f"call the saga, with its arguments: {call.name}(...)")
+    if inspect.iscoroutine(call):
+        call.close()
+    raise UsageError(f"expected a call of a @saga or a @task, not a {type(call).__name__}")
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Saga[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Saga[P, T]: ...
+
+
+@overload
+def saga(function: Callable[P, Coroutine[Any, Any, T]], /) -> Saga[P, T]: ...
+@overload
+def saga(function: Callable[P, T], /) -> Saga[P, T]: ...
+@overload
+def saga(
+    *, name: str | None = None, needs: Iterable[Dependency] = (), deadline: validate.Duration | None = None
+) -> _Decorator: ...
+def saga(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a saga. Its body is replayed, so it does no I/O but through steps.
+
+    A new run is rejected while one of `needs` is open, and undone if it has not reached its pivot or its
+    end within `deadline`.
+    """
+    return functools.partial(Saga, **options) if function is None else Saga(function, **options)
+
+
+@overload
+def task(function: Callable[P, Coroutine[Any, Any, T]], /) -> Saga[P, T]: ...
+@overload
+def task(function: Callable[P, T], /) -> Saga[P, T]: ...
+@overload
+def task(
+    *,
+    via: Dependency | None = None,
+    name: str | None = None,
+    retry: Retry | None = None,
+    at_most_once: bool = False,
+    give_up_after: validate.Duration = A_DAY,
+) -> _Decorator: ...
+def task(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a run of one step, retried until it gets through. `retry` sets only the backoff."""
+    if function is None:
+        return functools.partial(task, **options)
+    only_step = Step(function, persistent=True, **options)
+    return Saga(function, name=only_step.name, only_step=only_step)

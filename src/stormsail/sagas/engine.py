@@ -1,0 +1,225 @@
+"""The engine that users hold."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+
+from stormsail import validate
+from stormsail.clock import Clock
+from stormsail.context import saga_body
+from stormsail.errors import (
+    CircuitOpenError,
+    EngineClosedError,
+    LockedError,
+    RunConflictError,
+    SettingError,
+    UsageError,
+)
+from stormsail.sagas.catalog import Catalog
+from stormsail.sagas.definitions import Call, Saga, as_call
+from stormsail.sagas.run import Run, within
+from stormsail.sagas.worker import Worker
+from stormsail.store import Database, database_at, locks, reads
+from stormsail.store.records import RunRow, decode_arguments
+
+T = TypeVar("T")
+
+_Manager = contextlib.AbstractAsyncContextManager[Any] | contextlib.AbstractContextManager[Any]
+Resources = _Manager | Callable[[], _Manager]
+
+DEFAULT_STORE = "sqlite:///stormsail.db"
+
+
+class EngineOptions(TypedDict, total=False):
+    sagas: Iterable[Saga[..., Any]]
+    resources: Resources | None
+    concurrency: int
+    work: bool
+    lease: validate.Duration
+    drain: validate.Duration
+    clock: Clock | None
+
+
+class Engine:
+    """Runs sagas and tasks durably. Building one does no I/O; `open()` or `async with` does.
+
+    `resources` is a context manager, or a function that makes one, which yields an object or a list of
+    them for `current_step().resource(...)`. At most `concurrency` runs are loaded at once, and the rest
+    wait in the store. With `work=False` this engine only stores runs, for others to execute. A worker that
+    falls silent for `lease` loses its runs. Closing lets runs go on for `drain`.
+    """
+
+    def __init__(
+        self,
+        store: str | Database = DEFAULT_STORE,
+        *,
+        sagas: Iterable[Saga[..., Any]] = (),
+        resources: Resources | None = None,
+        concurrency: int = 1000,
+        work: bool = True,
+        lease: validate.Duration = 7,
+        drain: validate.Duration = 10,
+        clock: Clock | None = None,
+    ) -> None:
+        self._database = store if isinstance(store, Database) else database_at(store)
+        self._catalog = Catalog(sagas)
+        if not (resources is None or isinstance(resources, _CONTEXT_MANAGERS) or callable(resources)):
+            raise SettingError(
+                f"resources must be a context manager or a function that makes one, not a "
+                f"{type(resources).__name__}; wrap plain objects as contextlib.nullcontext([...])"
+            )
+        self._resources = resources
+        self._concurrency = validate.count("concurrency", concurrency)
+        self._work = work
+        self._lease = validate.seconds("lease", lease)
+        self._drain = validate.seconds("drain", drain, zero=True)
+        self._clock = clock
+        self._options = EngineOptions(
+            sagas=list(self._catalog.sagas.values()),
+            resources=resources,
+            concurrency=concurrency,
+            work=work,
+            lease=lease,
+            drain=drain,
+            clock=clock,
+        )
+        self._worker: Worker | None = None
+        self._opened: contextlib.AsyncExitStack | None = None
+
+    def __repr__(self) -> str:
+        return f"<Engine on {self._database}>"
+
+    def copy(self, store: str | Database | None = None, **changes: Unpack[EngineOptions]) -> Engine:
+        """A closed engine with the same settings, but for these."""
+        return Engine(store or self._database.url, **(self._options | changes))
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def open(self) -> None:
+        """Create or migrate the store, enter the resources, and take up the runs that were left."""
+        if self._opened is not None:
+            raise UsageError("this engine is open already")
+        self._catalog.survey()
+        concurrency = self._concurrency if self._work else 0
+        worker = Worker(self._database, self._catalog, concurrency, self._lease, self._clock)
+        self._opened = opened = contextlib.AsyncExitStack()
+        try:
+            if self._resources is not None and self._work:
+                worker.resources = await _enter(opened, self._resources)
+            await worker.store.open()
+        except BaseException:
+            await self.close()
+            raise
+        opened.push_async_callback(worker.store.close)
+        opened.push_async_callback(worker.drain, self._drain)
+        self._worker = worker
+        worker.start()
+
+    async def close(self) -> None:
+        """Let runs go on until they end or must wait, for at most `drain`. The rest stay in the store."""
+        opened, self._opened = self._opened, None
+        if opened is not None:
+            try:
+                await opened.aclose()
+            finally:
+                self._worker = None
+
+    def _open_worker(self) -> Worker:
+        worker = self._worker
+        if worker is None:
+            raise EngineClosedError(
+                "the engine is not open; use `async with engine:` or `await engine.open()`"
+            )
+        if asyncio.get_running_loop() is not worker.loop:
+            if saga_body.get() is not None:
+                raise UsageError("a saga's body cannot use an engine; await the other saga, or spawn(...) it")
+            raise UsageError(
+                "this engine was opened on another event loop; from threads, use stormsail.blocking.Engine"
+            )
+        return worker
+
+    async def start(
+        self, call: Call[T], *, id: str | None = None, deadline: validate.Duration | None = None
+    ) -> Run[T]:
+        """Returns once the run is stored. The same `id` with the same call is the same run."""
+        call = as_call(call)
+        worker = self._open_worker()
+        new = self._catalog.new_run(
+            call,
+            worker.clock.wall(),
+            None if id is None else validate.name("id", id),
+            None if deadline is None else validate.seconds("deadline", deadline),
+        )
+        try:
+            for dependency in call.saga.needs:
+                dependency.check()
+        except CircuitOpenError:
+            existing = None if id is None else await worker.store.read(reads.find_run, id)
+            if existing is None:
+                raise
+            _check_same(existing, call)
+        else:
+            if not await worker.submit(new, call):
+                _check_same(await worker.store.read(reads.get_run, new.id), call)
+        return Run(self._open_worker, new.id)
+
+    async def run(
+        self, call: Call[T], *, id: str | None = None, deadline: validate.Duration | None = None
+    ) -> T:
+        """Start a run and wait for its result. A caller that goes away cancels nothing."""
+        return await (await self.start(call, id=id, deadline=deadline)).result()
+
+    def get(self, id: str) -> Run[Any]:
+        """A handle, made without I/O. Its methods raise RunNotFoundError if there is no such run."""
+        return Run(self._open_worker, validate.name("id", id))
+
+    async def holders(self, key: str) -> list[str]:
+        """The ids of the runs that hold a lock's key."""
+        return await self._open_worker().store.read(locks.holders, validate.name("key", key))
+
+    async def wait_unlocked(self, key: str, *, timeout: validate.Duration | None = None) -> None:
+        """Return once no run holds the key, or raise LockedError. It takes no lock itself."""
+        worker = self._open_worker()
+
+        async def wait() -> None:
+            while True:
+                with worker.watchers.key(key) as watch:
+                    if not await self.holders(key):
+                        return
+                    await watch.changed
+
+        try:
+            await within(worker, timeout, wait, "")
+        except TimeoutError:
+            if holders := await self.holders(key):
+                raise LockedError(key, holders[0]) from None
+
+
+_CONTEXT_MANAGERS = (contextlib.AbstractAsyncContextManager, contextlib.AbstractContextManager)
+
+
+async def _enter(stack: contextlib.AsyncExitStack, resources: Resources) -> list[object]:
+    manager = resources if isinstance(resources, _CONTEXT_MANAGERS) else resources()
+    if isinstance(manager, contextlib.AbstractAsyncContextManager):
+        entered = await stack.enter_async_context(manager)
+    else:
+        entered = stack.enter_context(manager)
+    return list(entered) if type(entered) in (list, tuple) else [entered]
+
+
+def _check_same(existing: RunRow, call: Call[Any]) -> None:
+    if existing.saga != call.saga.name:
+        difference = f"of {existing.saga}"
+    elif not call.saga.signature.agree(decode_arguments(existing.arguments), call.arguments):
+        difference = "with other arguments"
+    else:
+        return
+    raise RunConflictError(existing.id, f"is already a run {difference}; use a new id for a new call")

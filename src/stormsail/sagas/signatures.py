@@ -1,0 +1,134 @@
+"""Turns a function's arguments and result into stored values, as its annotations say."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stormsail import validate
+from stormsail.errors import UnstorableError, UsageError
+from stormsail.store.records import Arguments
+from stormsail.values import Codec, codec_for, exact
+
+Values = dict[str, Any]
+
+_Parameter = inspect.Parameter
+
+
+def stored_name(function: Callable[..., Any], name: str | None, kind: str) -> str:
+    if not inspect.isroutine(function):
+        raise UsageError(f"@{kind} takes a function, not {function!r}; pass options by keyword")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UsageError(
+            f"{kind} {function.__name__!r} is a generator, which cannot be stored; return a list"
+        )
+    return validate.name("name", function.__qualname__.rpartition("<locals>.")[2] if name is None else name)
+
+
+class Signature:
+    """`self` is no part of it. `title` names the function in errors."""
+
+    def __init__(self, function: Callable[..., Any], title: str) -> None:
+        self._function = function
+        self._title = title
+        parameters = list(inspect.signature(function).parameters.values())
+        self.is_method = bool(parameters) and parameters[0].name in ("self", "cls")
+        self._inspected = inspect.Signature(parameters[self.is_method :])
+        self.parameters = self._inspected.parameters
+        self._all_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in self.parameters.values())
+
+    @functools.cached_property
+    def _codecs(self) -> dict[str, tuple[Codec, str]]:
+        # Not at definition, when a class that an annotation names may not exist yet.
+        return {
+            name: self._codec(name, f"argument {name!r} of {self._title}") for name in self.parameters
+        } | {"return": self._codec("return", f"the result of {self._title}")}
+
+    def _codec(self, name: str, what: str) -> tuple[Codec, str]:
+        try:
+            annotation = annotation_of(self._function, name)
+            kind = self.parameters[name].kind if name != "return" else None
+            if kind is _Parameter.VAR_POSITIONAL:
+                annotation = tuple[annotation, ...]  # type: ignore[valid-type]
+            elif kind is _Parameter.VAR_KEYWORD:
+                annotation = dict[str, annotation]  # type: ignore[valid-type]
+            return codec_for(annotation), what
+        except UnstorableError as error:
+            raise UnstorableError(f"{what}: {error}") from None
+
+    def check(self) -> None:
+        """Raises UnstorableError for an annotation that cannot be stored."""
+        _ = self._codecs
+
+    @property
+    def result(self) -> tuple[Codec, str]:
+        return self._codecs["return"]
+
+    def store(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Values]:
+        """The stored arguments, and copies of them as a replay would see them."""
+        if self._all_positional and not kwargs and len(args) == len(self.parameters):
+            named: Any = zip(self.parameters, args, strict=False)
+        else:
+            named = self._bind(args, kwargs).items()
+        codecs = self._codecs
+        stored, copies = {}, {}
+        for name, value in named:
+            codec, what = codecs[name]
+            stored[name], copies[name] = codec.store(value, what)
+        return stored, copies
+
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Values:
+        try:
+            bound = self._inspected.bind(*args, **kwargs)
+        except TypeError as error:
+            raise UsageError(f"{self._title} cannot take these arguments: {error}") from None
+        bound.apply_defaults()
+        return bound.arguments
+
+    def load(self, stored: Arguments) -> Values:
+        """A parameter that was added since takes its default."""
+        if gone := stored.keys() - self.parameters.keys():
+            raise UnstorableError(f"{self._title} no longer has the parameter {min(gone)!r}")
+        values = {}
+        for name, parameter in self.parameters.items():
+            if name in stored:
+                values[name] = self._codecs[name][0].load(stored[name])
+            elif parameter.default is not _Parameter.empty:
+                values[name] = parameter.default
+            else:
+                raise UnstorableError(f"{self._title} has a new parameter {name!r} with no default")
+        return values
+
+    def agree(self, recorded: Arguments, fresh: Arguments) -> bool:
+        if recorded == fresh:
+            return True
+        try:  # The same value can be spelt in several ways, such as a set in another order.
+            before, now = self.load(recorded), self.load(fresh)
+        except UnstorableError:
+            return False
+        return before == now or exact.same(before, now, False)
+
+    def spread(self, values: Values) -> tuple[tuple[Any, ...], Values]:
+        if self._all_positional:
+            return tuple(values.values()), {}
+        bound = inspect.BoundArguments(self._inspected, values)
+        return bound.args, bound.kwargs
+
+    def placeholders(self) -> tuple[tuple[Any, ...], Values]:
+        """Arguments of the shape that `spread` gives, for checking another function against this one."""
+        empty: dict[Any, Any] = {_Parameter.VAR_POSITIONAL: (), _Parameter.VAR_KEYWORD: {}}
+        return self.spread({name: empty.get(p.kind) for name, p in self.parameters.items()})
+
+
+def annotation_of(function: Callable[..., Any], name: str) -> Any:
+    """Resolves this one alone, so that `self`'s annotation need not resolve."""
+    function = inspect.unwrap(function)
+    written = getattr(function, "__annotations__", {}).get(name, Any) if inspect.isroutine(function) else Any
+    holder = type("Holder", (), {"__annotations__": {name: written}})
+    try:
+        return typing.get_type_hints(holder, {}, getattr(function, "__globals__", {}), True)[name]
+    except NameError as error:
+        raise UnstorableError(f"{error}; define or import that type at the top of its module") from None

@@ -1,0 +1,220 @@
+"""Steps and their undos: the parts of a saga that touch the world."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+from stormsail import clock, validate
+from stormsail.context import StepContext, current_step, saga_body, step_attempt
+from stormsail.errors import SettingError, UsageError
+from stormsail.guards import Dependency, Retry
+from stormsail.sagas import bridge, hooks
+from stormsail.sagas.commands import StepCall
+from stormsail.sagas.signatures import Signature, stored_name
+
+if TYPE_CHECKING:
+    from stormsail.sagas.scopes import Scope
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+S = TypeVar("S")
+F = TypeVar("F", bound=Callable[..., Any])
+
+A_DAY = 24 * 3600.0
+
+_test_resources: ContextVar[Sequence[object]] = ContextVar("stormsail.test_resources", default=())
+
+
+@contextlib.contextmanager
+def resources(*objects: object) -> Iterator[None]:
+    """What `current_step().resource(...)` finds in a step that is called outside a saga."""
+    token = _test_resources.set(objects)
+    try:
+        yield
+    finally:
+        _test_resources.reset(token)
+
+
+class Action:
+    """A step's function or its undo's, behind its dependency's guard."""
+
+    def __init__(self, function: Callable[..., Any], via: Dependency | None) -> None:
+        if via is not None and not isinstance(via, Dependency):
+            raise SettingError(f"via must be a Dependency, not {via!r}")
+        self.function = function
+        self.via = via
+        self.is_async = inspect.iscoroutinefunction(function)
+        # The engine retries by itself, so that it can record each attempt.
+        self.once = function if via is None and self.is_async else _as_attempt(function)
+        if via is not None:
+            self.once = via.guard(self.once, retry=None)
+        self._guarded = function if via is None else via.guard(function)
+
+    def call_outside_saga(self, name: str, undoing: bool, args: Any, kwargs: Any) -> Any:
+        if self.is_async:
+            return self._await_outside_saga(name, undoing, args, kwargs)
+        with _own_context(name, undoing):
+            return self._guarded(*args, **kwargs)
+
+    async def _await_outside_saga(self, name: str, undoing: bool, args: Any, kwargs: Any) -> Any:
+        with _own_context(name, undoing):
+            return await self._guarded(*args, **kwargs)
+
+
+def _as_attempt(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Marks the start, to tell a rejection by the step's own guard, which is harmless, from one inside it."""
+
+    def begin(*args: Any, **kwargs: Any) -> Any:
+        current_step().began = True
+        with contextlib.ExitStack() as stack:
+            for scope in hooks.thread_scopes:
+                stack.enter_context(scope())
+            return function(*args, **kwargs)
+
+    async def begin_async(*args: Any, **kwargs: Any) -> Any:
+        current_step().began = True
+        return await function(*args, **kwargs)
+
+    return functools.wraps(function)(begin_async if inspect.iscoroutinefunction(function) else begin)
+
+
+@contextlib.contextmanager
+def _own_context(name: str, undoing: bool) -> Iterator[None]:
+    outer = step_attempt.get()
+    if outer is None:
+        identity = (os.urandom(16).hex(),)
+        inner = StepContext(name, None, clock.active.wall(), identity, _test_resources.get(), 1, undoing)
+    else:
+        inner = outer.nested(name)
+        inner.stragglers = outer.stragglers
+    token = step_attempt.set(inner)
+    try:
+        yield
+    finally:
+        step_attempt.reset(token)
+        if outer is not None and inner.in_doubt:
+            outer.in_doubt = True
+
+
+class Step(Generic[P, R]):
+    """In a saga's body, a call is recorded and replayed. Anywhere else it is just the guarded function."""
+
+    def __init__(
+        self,
+        function: Callable[P, R],
+        *,
+        name: str | None = None,
+        via: Dependency | None = None,
+        retry: Retry | None = None,
+        patience: validate.Duration | None = None,
+        at_most_once: bool = False,
+        give_up_after: validate.Duration = A_DAY,
+        persistent: bool = False,
+    ) -> None:
+        kind = "task" if persistent else "step"
+        self.name = stored_name(function, name, kind)
+        if retry is not None and not isinstance(retry, Retry):
+            raise SettingError(f"retry must be a Retry, such as Retry(attempts=3), not {retry!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.signature = Signature(function, f"{kind} {self.name!r}")
+        self.action = Action(function, via)
+        self.undo_action: Action | None = None
+        self.retry = retry
+        self.patience = 0.0 if patience is None else validate.seconds("patience", patience, zero=True)
+        self.at_most_once = at_most_once
+        self.give_up_after = validate.seconds("give_up_after", give_up_after)
+        self.persistent = persistent
+
+    def __repr__(self) -> str:
+        return f"<step {self.name}>"
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        scope = saga_body.get()
+        result: Any
+        if scope is None:
+            result = self.action.call_outside_saga(self.name, False, args, kwargs)
+        else:
+            result = self.ask(scope, args, kwargs)
+            if bridge.in_blocking_body():
+                result = bridge.wait(result)
+        return result  # type: ignore[no-any-return]
+
+    async def ask(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if scope.machine.steps.get(self.name) is not self:
+            scope.machine.steps.admit(self)
+        bound = self.signature.is_method
+        command = StepCall(self, args[:bound], *self.signature.store(args[bound:], kwargs))
+        return await scope.machine.ask(scope, command)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Step[Concatenate[S, Q], R], instance: S, owner: type | None = None
+    ) -> Callable[Q, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return types.MethodType(self, instance) if instance is not None and self.signature.is_method else self
+
+    @overload
+    def undo(self, function: F, /) -> F: ...
+    @overload
+    def undo(self, /, *, via: Dependency | None) -> Callable[[F], F]: ...
+    def undo(self, function: Any = None, /, **options: Dependency | None) -> Any:
+        """The undo gets the step's result, or None if it may not have happened, and then its arguments.
+
+        It goes through the step's dependency, unless `via=` names another.
+        """
+        if function is None:
+            return functools.partial(self.undo, **options)
+        if options.keys() - {"via"}:
+            raise SettingError(f"an undo takes only the option via=, not {', '.join(options)}")
+        self._check_undo(function)
+        action = self.undo_action = Action(function, options.get("via", self.action.via))
+
+        @functools.wraps(function)
+        def outside_saga(*args: Any, **kwargs: Any) -> Any:
+            if saga_body.get() is not None:
+                raise UsageError(f"only the engine calls {function.__name__}; raise an exception to undo")
+            return action.call_outside_saga(self.name, True, args, kwargs)
+
+        return outside_saga
+
+    def _check_undo(self, function: Callable[..., Any]) -> None:
+        name = stored_name(function, None, "undo")
+        if self.undo_action is not None:
+            raise UsageError(f"step {self.name!r} has an undo already; a step has only one")
+        args, kwargs = self.signature.placeholders()
+        try:
+            inspect.signature(function).bind(*[None] * (1 + self.signature.is_method), *args, **kwargs)
+        except TypeError:
+            expected = ", ".join(["self"] * self.signature.is_method + ["result", *self.signature.parameters])
+            raise UsageError(f"undo {name!r} of step {self.name!r} must take ({expected})") from None
+
+
+@overload
+def step(function: Callable[P, R], /) -> Step[P, R]: ...
+@overload
+def step(
+    *,
+    via: Dependency | None = None,
+    name: str | None = None,
+    retry: Retry | None = None,
+    patience: validate.Duration | None = None,
+    at_most_once: bool = False,
+    give_up_after: validate.Duration = A_DAY,
+) -> Callable[[Callable[P, R]], Step[P, R]]: ...
+def step(function: Any = None, /, **options: Any) -> Any:
+    """Make a function a step. It must be safe to repeat, unless it is `at_most_once`.
+
+    Before the pivot it gets one attempt, or `retry`'s, and waits `patience` for a guard that rejects it.
+    After the pivot it is retried, as its undo always is, until `give_up_after`.
+    """
+    return functools.partial(Step, **options) if function is None else Step(function, **options)

@@ -1,0 +1,233 @@
+"""An open engine: hosts executions, claims runs that are due, and drains when it closes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from stormsail import clock
+from stormsail.errors import EngineClosedError, StormsailError
+from stormsail.sagas import hooks
+from stormsail.sagas.body_loop import unload_bodies_at_exit
+from stormsail.sagas.catalog import Catalog
+from stormsail.sagas.definitions import Call
+from stormsail.sagas.execution import Execution, log
+from stormsail.sagas.progress import Progress
+from stormsail.sagas.turn import TIME_SLACK, Turn
+from stormsail.sagas.watchers import Answered, Watchers
+from stormsail.store import Database, Store, leases, reads
+from stormsail.store.changes import NewRun, Reply, Write
+from stormsail.store.records import RunRow, milliseconds
+from stormsail.store.store import resolve
+from stormsail.threads import ThreadPool
+
+_CLAIM_AT_ONCE = 250
+
+
+class Worker:
+    """With `concurrency` 0 it only submits and watches."""
+
+    def __init__(
+        self,
+        database: Database,
+        catalog: Catalog,
+        concurrency: int,
+        lease: float,
+        given_clock: clock.Clock | None,
+    ) -> None:
+        self.catalog = catalog
+        self.store = Store(database, lease if concurrency else None, self.look_soon)
+        self.watchers = Watchers()
+        self.resources: Sequence[object] = ()
+        self.pool = ThreadPool("stormsail-step", max(concurrency, 1))
+        self.loop = asyncio.get_running_loop()
+        self.closing = False
+        self.owned: dict[str, Execution] = {}
+        self._executions: set[Execution] = set()  # Also those whose runs are not stored yet.
+        self._concurrency = concurrency
+        self._claiming = 0
+        self._given_clock = given_clock
+        self._context = contextvars.Context()
+        self._scheduled: list[Execution] = []
+        self._news = asyncio.Event()
+        self._backlog = False
+        self._looking = False
+        self._lookout: asyncio.Task[None] | None = None
+        self._timer: clock.Timer | None = None
+        self._drained = asyncio.Event()
+
+    @property
+    def clock(self) -> clock.Clock:
+        return self._given_clock or clock.active
+
+    @property
+    def settled(self) -> bool:
+        """Nothing will happen until an attempt ends, time passes or a caller acts."""
+        return self.store.idle and not (self._scheduled or self._looking or self._news.is_set())
+
+    def start(self) -> None:
+        unload_bodies_at_exit()
+        hooks.open_workers.add(self)
+        self._lookout = self.loop.create_task(self._keep_looking(), context=self._context.copy())
+        self.look_soon()
+
+    async def drain(self, seconds: float) -> None:
+        """Let runs go on until they end or have to wait. After `seconds`, cut short what is left."""
+        self.closing = True
+        for execution in self._executions:
+            execution.wake()
+        # Real time even under a fake clock, which nobody moves while the engine closes.
+        timer = self.loop.call_later(seconds, self._stop_all)
+        try:
+            while self._executions or self._claiming:
+                self._drained.clear()
+                await self._drained.wait()
+        except asyncio.CancelledError:
+            self._stop_all()
+            raise
+        finally:
+            timer.cancel()
+            hooks.open_workers.discard(self)
+            self.pool.release_idle()
+            self.watchers.close()
+            if self._timer is not None:
+                self._timer.cancel()
+            if self._lookout is not None:
+                self._lookout.cancel()
+                await asyncio.wait([self._lookout])
+
+    def _stop_all(self) -> None:
+        self.store.stop_waiting_soon()
+        for execution in self._executions:
+            execution.stop()
+
+    def submit(self, new: NewRun, call: Call[Any]) -> asyncio.Future[bool]:
+        """Store a new run, and execute it here if there is room. False if its id is taken."""
+        stored: asyncio.Future[bool] = self.loop.create_future()
+        if self._room() > 0 and not self._backlog:
+            self._host(Execution(self, new, call, functools.partial(resolve, stored)))
+            return stored
+
+        def hear(reply: Reply | StormsailError) -> None:
+            written = not isinstance(reply, StormsailError) and reply.verdict == "written"
+            resolve(stored, reply if isinstance(reply, StormsailError) else written)
+            if written:
+                hooks.committed.emit(hooks.Committed(new, [], None, True))
+            self.look_soon()
+
+        self.store.write(Write(new.id, 0, new.created_at, create=new), hear)
+        return stored
+
+    def _room(self) -> int:
+        return 0 if self.closing else self._concurrency - len(self._executions) - self._claiming
+
+    def _host(self, execution: Execution) -> None:
+        self._executions.add(execution)
+        execution.wake()
+
+    def register(self, execution: Execution) -> None:
+        earlier = self.owned.get(execution.run.id)
+        self.owned[execution.run.id] = execution
+        if earlier is not None:
+            execution.predecessor = earlier
+            earlier.stop()
+
+    def forget(self, execution: Execution) -> None:
+        self._executions.discard(execution)
+        current = self.owned.get(execution.run.id)
+        if current is execution:
+            del self.owned[execution.run.id]
+            self.watchers.tell(execution.run.id)
+        elif current is not None:
+            current.outlive(execution)
+        if self._backlog:
+            self.look_soon()
+        if self.closing:
+            self._drained.set()
+
+    def schedule(self, execution: Execution) -> None:
+        # A plain callback, since no task may be running on this thread while a body's tasks do.
+        if not self._scheduled:
+            self.loop.call_soon(self._take_turns, context=self._context)
+        self._scheduled.append(execution)
+
+    def _take_turns(self) -> None:
+        scheduled, self._scheduled = self._scheduled, []
+        for execution in scheduled:
+            execution.turn()
+
+    def tell_of(self, run: NewRun | RunRow, turn: Turn, progress: Progress) -> None:
+        """A run's row has changed."""
+        state, machine = turn.write.state, progress.machine
+        assert state is not None
+        answered = None
+        if turn.answers and progress.error is not None:
+            answered = Answered(None, progress.error)
+        elif (
+            turn.answers
+            and machine.result
+            and machine.decision
+            and machine.decision.value is machine.result[0]
+        ):
+            answered = Answered(machine.result[1], None)
+        if turn.answers or turn.write.published or not state.owned:
+            self.watchers.tell(run.id, answered)
+        if state.status == "stuck":
+            log.error("Run %r of %s is stuck and needs a person; its history says why", run.id, run.saga)
+        if state.wake_at is not None or (turn.write.unlock and self.watchers.keys):
+            self.look_soon()
+
+    def look_soon(self) -> None:
+        self._news.set()
+
+    async def _keep_looking(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            self._looking = True
+            try:
+                await self._look()
+            except EngineClosedError:
+                return
+            except StormsailError:
+                log.exception("This worker could not read its store, and will try again")
+            finally:
+                self._looking = False
+
+    async def _look(self) -> None:
+        sagas = list(self.catalog.sagas) if self._concurrency else []
+        run_ids, keys = self.watchers.polled_runs(), list(self.watchers.keys)
+        if not (sagas or run_ids or keys):
+            return
+        news = await self.store.read(reads.news, self.store.worker, sagas, run_ids, keys)
+        self.watchers.hear(news, run_ids, keys)
+        for run_id, number in news.mail:
+            if (execution := self.owned.get(run_id)) is not None:
+                execution.hear_of_mail(number)
+        if self._timer is not None:
+            self._timer.cancel()
+        now = self.clock.wall() + TIME_SLACK
+        due = news.next_wake is not None and news.next_wake <= milliseconds(now)
+        self._backlog = due and self._room() <= 0
+        if due and self._room() > 0:
+            await self._claim(sagas, now)
+        elif not due and news.next_wake is not None:
+            self._timer = self.clock.call_later(news.next_wake / 1000 - now + TIME_SLACK / 2, self.look_soon)
+
+    async def _claim(self, sagas: list[str], now: float) -> None:
+        limit = self._claiming = min(self._room(), _CLAIM_AT_ONCE)
+        try:
+            snapshots = await self.store.change(
+                leases.claim, self.store.worker, sagas, milliseconds(now), limit
+            )
+        finally:
+            self._claiming = 0
+            self._drained.set()
+        for snapshot in snapshots:
+            execution = Execution(self, snapshot)
+            self.register(execution)
+            self._host(execution)
+        self.look_soon()

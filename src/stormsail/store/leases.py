@@ -1,0 +1,48 @@
+"""Who owns which runs. A worker has one lease, on the database's clock, which each of its commits renews."""
+
+from __future__ import annotations
+
+from stormsail.store import reads
+from stormsail.store.database import Connection, Database
+from stormsail.store.records import RunRow, Snapshot
+
+# A worker's row also tells it whether a commit of its own went through, so it long outlives its lease.
+_REMEMBERED_MS = 24 * 3600 * 1000
+
+
+def claim(db: Connection, worker: str, sagas: list[str], now: int, limit: int) -> list[Snapshot]:
+    rows = [RunRow(*row) for row in db.run("claim_runs", worker=worker, sagas=sagas, now=now, limit=limit)]
+    return reads.snapshots(db, sorted(rows, key=lambda row: row.number))
+
+
+def retire(db: Connection, worker: str) -> None:
+    db.run("disown_runs", workers=[worker])
+
+
+class Reaper:
+    """Frees the runs of workers that have died. Every worker does this, so none is special."""
+
+    def __init__(self, database: Database, worker: str, lease_ms: int) -> None:
+        self._database = database
+        self._worker = worker
+        self._patience = lease_ms // 2
+        self._last_look: int | None = None
+        self._steady_since = 0
+
+    def __call__(self, db: Connection) -> None:
+        [(now,)] = db.run("now")
+        owners = dict(db.run("run_owners"))
+        if self._last_look is None:
+            db.run("forget_workers", before=now - _REMEMBERED_MS)
+            self._database.tidy(owners)
+        # After an outage or a jump of the clock every lease has run out, so give the others time to renew.
+        if self._last_look is None or abs(now - self._last_look) > self._patience:
+            self._steady_since = now
+        self._last_look = now
+        owners.pop(self._worker, None)
+        dead = set(self._database.known_dead(owners))
+        if now - self._steady_since >= self._patience:
+            dead.update(worker for worker, expiry in owners.items() if expiry is None or expiry < now)
+        if dead:
+            db.run("disown_runs", workers=sorted(dead))
+            self._database.tidy(owners.keys() - dead)

@@ -1,0 +1,71 @@
+-- The large columns come last, so that reading the others never walks overflow pages.
+CREATE TABLE stormsail_runs (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    saga TEXT NOT NULL,
+    token TEXT NOT NULL,
+    status TEXT NOT NULL,
+    phase TEXT NOT NULL,
+    cancelled INTEGER NOT NULL DEFAULT FALSE,
+    owner TEXT,
+    epoch INTEGER NOT NULL DEFAULT 0,
+    mail INTEGER NOT NULL DEFAULT 0,
+    version INTEGER NOT NULL DEFAULT 0,
+    wake_at INTEGER,
+    deadline INTEGER,
+    created_at INTEGER NOT NULL,
+    updated_at INTEGER NOT NULL,
+    problem TEXT,
+    waits TEXT,
+    answer TEXT,
+    arguments TEXT NOT NULL
+);
+
+-- Both are partial, so finished runs cost a worker nothing.
+CREATE INDEX stormsail_runs_owned ON stormsail_runs (owner) WHERE owner IS NOT NULL;
+CREATE INDEX stormsail_runs_due ON stormsail_runs (wake_at, saga) WHERE wake_at IS NOT NULL;
+
+CREATE TABLE stormsail_log (
+    run INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    records TEXT NOT NULL,
+    PRIMARY KEY (run, position)
+);
+
+CREATE TABLE stormsail_mail (
+    run TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    name TEXT NOT NULL,
+    signal_id TEXT,
+    sender TEXT,
+    sent_at INTEGER NOT NULL,
+    value TEXT,
+    PRIMARY KEY (run, number)
+);
+
+CREATE UNIQUE INDEX stormsail_mail_signals ON stormsail_mail (run, signal_id) WHERE signal_id IS NOT NULL;
+
+CREATE TABLE stormsail_published (
+    run TEXT NOT NULL,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (run, name)
+);
+
+CREATE TABLE stormsail_locks (
+    key TEXT NOT NULL,
+    ticket INTEGER NOT NULL,
+    run TEXT NOT NULL,
+    shared INTEGER NOT NULL,
+    request TEXT,
+    PRIMARY KEY (key, ticket, run)
+) WITHOUT ROWID;
+
+CREATE INDEX stormsail_locks_by_run ON stormsail_locks (run, ticket);
+
+CREATE TABLE stormsail_workers (
+    id TEXT PRIMARY KEY,
+    expires_at INTEGER NOT NULL,
+    commit_number INTEGER NOT NULL
+) WITHOUT ROWID;

@@ -1,0 +1,53 @@
+-- A whole batch goes in and out as one JSON value. Python gives up the GIL for every row that SQLite steps
+-- through, and beside a busy event loop it can take milliseconds to get it back each time.
+
+-- name: now
+SELECT CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER);
+
+-- name: renew_lease
+INSERT INTO stormsail.workers (id, expires_at, commit_number)
+VALUES (:worker, CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER) + :lease, :commit_number)
+ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, commit_number = excluded.commit_number;
+
+-- name: fence_runs
+SELECT json_group_array(json_array(runs.id, runs.owner, runs.epoch, runs.cancelled, runs.mail)) AS packed
+FROM json_each(:ids) AS wanted CROSS JOIN stormsail.runs AS runs ON runs.id = wanted.value;
+
+-- name: insert_runs
+INSERT INTO stormsail.runs (
+    id, saga, token, status, phase, owner, wake_at, deadline, created_at, updated_at,
+    problem, waits, answer, arguments
+)
+SELECT
+    json_extract(value, '$[0]'), json_extract(value, '$[1]'), json_extract(value, '$[2]'),
+    json_extract(value, '$[3]'), json_extract(value, '$[4]'), json_extract(value, '$[5]'),
+    json_extract(value, '$[6]'), json_extract(value, '$[7]'), json_extract(value, '$[8]'),
+    json_extract(value, '$[8]'), json_extract(value, '$[9]'), json_extract(value, '$[10]'),
+    json_extract(value, '$[11]'), json_extract(value, '$[12]')
+FROM json_each(:rows);
+
+-- name: insert_entries
+INSERT INTO stormsail.log (run, position, records)
+SELECT
+    (SELECT number FROM stormsail.runs AS runs WHERE runs.id = json_extract(value, '$[0]')),
+    json_extract(value, '$[1]'), json_extract(value, '$[2]')
+FROM json_each(:rows);
+
+-- name: update_runs
+UPDATE stormsail.runs AS runs SET
+    status = json_extract(value, '$[1]'), phase = json_extract(value, '$[2]'),
+    owner = json_extract(value, '$[3]'), wake_at = json_extract(value, '$[4]'),
+    updated_at = json_extract(value, '$[5]'), problem = json_extract(value, '$[6]'),
+    waits = json_extract(value, '$[7]'), answer = json_extract(value, '$[8]'), version = version + 1
+FROM json_each(:rows) WHERE runs.id = json_extract(value, '$[0]');
+
+-- name: hold_keys
+-- A run that holds a key alone keeps it alone.
+INSERT INTO stormsail.locks (key, ticket, run, shared)
+SELECT json_extract(value, '$[0]'), 0, json_extract(value, '$[1]'), json_extract(value, '$[2]')
+FROM json_each(:rows) WHERE TRUE
+ON CONFLICT (key, ticket, run) DO UPDATE SET shared = shared AND excluded.shared;
+
+-- name: keys_in_use
+SELECT wanted.value FROM json_each(:keys) AS wanted
+WHERE EXISTS (SELECT 1 FROM stormsail.locks AS locks WHERE locks.key = wanted.value);
