@@ -118,6 +118,11 @@ class Admission:
             raise self._rejection(CircuitOpenError, self.circuit.retry_after(self.circuit.phase))
         return ticket
 
+    def _reject_if_open(self) -> None:
+        phase = self.circuit.current()
+        if self.circuit.blocks(phase):
+            raise self._rejection(CircuitOpenError, self.circuit.retry_after(phase))
+
     async def _wait_for_breaker(self, waits: Waits) -> Phase:
         ticket = self._ask_breaker()
         if self._shared is None or ticket.probe_of is None:
@@ -168,7 +173,7 @@ class Admission:
             return
         patience = deadlines.within_deadline(self._turn_wait)
         if shared is None or policy is None:
-            if not await pacer.wait(waits, patience):
+            if not await pacer.wait(waits, patience, self._reject_if_open):
                 raise self._rejection(RateLimitedError, pacer.delay(clock.active.monotonic()))
             return
         give_up_at = clock.active.monotonic() + patience
@@ -180,6 +185,7 @@ class Admission:
             if clock.active.monotonic() + delay > give_up_at:
                 raise self._rejection(RateLimitedError, delay)
             await waits.sleep(delay)
+            self._reject_if_open()
 
     def _rejection(self, kind: type[UnavailableError], retry_after: float | None = None) -> UnavailableError:
         for meter in self._meters:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import threading
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from stormsail.errors import CircuitOpenError, UsageError
 from stormsail.events import State, Transition
 from stormsail.guards import functions, generators, registry
 from stormsail.guards.gate import Gate
-from stormsail.guards.guard import Guard, GuardOptions
+from stormsail.guards.guard import Guard, GuardOptions, Pick
 from stormsail.guards.hooks import Interceptor, Meter, Shared
 from stormsail.guards.options import Options, Settings
 from stormsail.guards.parts import Parts
@@ -74,12 +75,7 @@ class Dependency:
 
     def guard(self, function: Any = None, /, **options: Unpack[GuardOptions]) -> Any:
         """Put a function, a method or a generator, `def` or `async def`, under this dependency's policies."""
-        return decorate(function, options, self._wrap)
-
-    def _wrap(self, guard: Guard) -> Callable[..., Any]:
-        if guard.is_generator:
-            return (generators.wrap_async if guard.is_async else generators.wrap)(guard, lambda *_: self)
-        return (functions.wrap_async if guard.is_async else functions.wrap)(guard, self)
+        return decorate(function, options, self, lambda *_: self)
 
     @property
     def settings(self) -> Settings:
@@ -129,8 +125,6 @@ class Dependency:
 
     def listen(self, listener: Callable[[Transition], object]) -> Callable[[], object]:
         """Hear each change of the breaker's state, until the returned function is called."""
-        import inspect
-
         if not callable(listener) or inspect.iscoroutinefunction(listener):
             raise UsageError(f"a listener must be a plain function of a Transition, not {listener!r}")
         return self._listeners.listen(listener)
@@ -215,13 +209,17 @@ class Dependency:
         self._rebuild()
 
 
-def decorate(function: Any, options: GuardOptions, wrap: Callable[[Guard], Callable[..., Any]]) -> Any:
+def decorate(function: Any, options: GuardOptions, fixed: Dependency | None, pick: Pick) -> Any:
     """`guard` in both of its forms, with a function and without."""
     if function is None:
-        return lambda function: decorate(function, options, wrap)
+        return lambda function: decorate(function, options, fixed, pick)
     if isinstance(function, staticmethod | classmethod):
-        return cast(Any, type(function))(decorate(function.__func__, options, wrap))
+        return cast(Any, type(function))(decorate(function.__func__, options, fixed, pick))
     guard = Guard(function, options)
     if guard.fallback is not None:
         registry.with_fallbacks.add(guard)
-    return functools.wraps(function)(wrap(guard))
+    if guard.is_generator:
+        guarded = (generators.wrap_async if guard.is_async else generators.wrap)(guard, pick)
+    else:
+        guarded = functions.wrap(guard, fixed, pick)
+    return functools.wraps(function)(guarded)

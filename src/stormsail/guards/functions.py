@@ -1,6 +1,7 @@
 """The shells around `def` and `async def`. They only call and wait: the Gate and the Guard decide.
 
-Each wrapper takes the breaker-only case itself, since one more Python call would add a quarter to its cost.
+A function with no options of its own gets a shortcut in front, for the times when its dependency has only
+a breaker: one more Python call would add a quarter to the cost of that case.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from stormsail.errors import CircuitOpenError, UnavailableError
 from stormsail.guards import deadlines
 from stormsail.guards.circuit import probing
 from stormsail.guards.errors import FailedResultError
-from stormsail.guards.guard import Args, Guard, Kwargs
+from stormsail.guards.guard import Guard, Pick
 from stormsail.guards.timeouts import Job
 from stormsail.guards.waiting import ON_LOOP, ON_THREAD, run_blocking
 
@@ -28,14 +29,26 @@ _saga_body = context.saga_body.get
 _deadline = deadlines.current.get
 
 
-def wrap(guard: Guard, dependency: Dependency) -> Callable[..., Any]:
-    function, adds_nothing = guard.function, guard.adds_nothing
+def wrap(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
+    """The dependency is `fixed`, or if that is None, picked for each call."""
+    general = (_general_async if guard.is_async else _general)(guard, fixed, pick)
+    if fixed is None or not guard.adds_nothing:
+        return general
+    return (_shortcut_async if guard.is_async else _shortcut)(guard, fixed, general)
+
+
+def _shortcut(guard: Guard, dependency: Dependency, general: Callable[..., Any]) -> Callable[..., Any]:
+    function = guard.function
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         gate = dependency._gate
-        if gate.breaker_only and adds_nothing and _saga_body() is None and _deadline() is None:
+        if gate.breaker_only and _saga_body() is None:
             phase = gate.circuit.phase
-            if not phase.shut:
+            if phase.shut:
+                # Near the top: Python finds a traceback's line by scanning from the function's start.
+                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0:
+                    raise CircuitOpenError(gate.name, wait)
+            elif _deadline() is None:
                 try:
                     result = function(*args, **kwargs)
                 except BaseException as error:
@@ -46,22 +59,22 @@ def wrap(guard: Guard, dependency: Dependency) -> Callable[..., Any]:
                 if phase.failures or phase.window is not None:
                     gate.circuit.succeed(phase, 0.0)
                 return result
-            wait = phase.rejects_until - clock.active.monotonic()
-            if wait > 0:
-                raise CircuitOpenError(gate.name, wait)
-        return call(guard, dependency, args, kwargs)
+        return general(*args, **kwargs)
 
     return guarded
 
 
-def wrap_async(guard: Guard, dependency: Dependency) -> Callable[..., Any]:
-    function, adds_nothing = guard.function, guard.adds_nothing
+def _shortcut_async(guard: Guard, dependency: Dependency, general: Callable[..., Any]) -> Callable[..., Any]:
+    function = guard.function
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         gate = dependency._gate
-        if gate.breaker_only and adds_nothing and _saga_body() is None and _deadline() is None:
+        if gate.breaker_only and _saga_body() is None:
             phase = gate.circuit.phase
-            if not phase.shut:
+            if phase.shut:
+                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0:
+                    raise CircuitOpenError(gate.name, wait)
+            elif _deadline() is None:
                 try:
                     result = await function(*args, **kwargs)
                 except BaseException as error:
@@ -70,124 +83,137 @@ def wrap_async(guard: Guard, dependency: Dependency) -> Callable[..., Any]:
                 if phase.failures or phase.window is not None:
                     gate.circuit.succeed(phase, 0.0)
                 return result
-            wait = phase.rejects_until - clock.active.monotonic()
-            if wait > 0:
-                raise CircuitOpenError(gate.name, wait)
-        return await call_async(guard, dependency, args, kwargs)
+        return await general(*args, **kwargs)
 
     return guarded
 
 
-def call(guard: Guard, dependency: Dependency, args: Args, kwargs: Kwargs) -> Any:
-    if _saga_body() is not None:
-        raise guard.called_in_saga_body()
-    failures = 0
-    failure: Any = None
-    while True:
-        gate = dependency._gate
-        started = clock.active.monotonic()
-        try:
-            ticket = gate.admit(started, not failures)
-            if ticket is None:
-                ticket = run_blocking(gate.queue(ON_THREAD, not failures))
-                started = clock.active.monotonic()
-        except UnavailableError as rejection:
-            failure = failure if failures else rejection  # Only a call that never ran gets a rejection.
-            break
-        if ticket.probe_of is not None:
-            probing.set(ticket)
-        timeout = gate.timeout if guard.inherits_timeout else guard.timeout
-        job = None
-        try:
-            if timeout is None and gate.interceptor is None:
-                result = guard.function(*args, **kwargs)
-            else:
-                work = partial(guard.function, *args, **kwargs)
-                if gate.interceptor is not None:
-                    work = partial(gate.interceptor.around, work)
-                if timeout is None:
-                    result = work()
+def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if _saga_body() is not None:
+            raise guard.called_in_saga_body()
+        dependency = fixed or pick(args, kwargs)
+        failures = 0
+        failure: Any = None
+        while True:
+            gate = dependency._gate
+            started = clock.active.monotonic()
+            try:
+                ticket = gate.admit(started, not failures)
+                if ticket is None:
+                    ticket = run_blocking(gate.queue(ON_THREAD, not failures))
+                    started = clock.active.monotonic()
+            except UnavailableError as rejection:
+                failure = failure if failures else rejection  # Only a call that never ran gets a rejection.
+                break
+            if ticket.probe_of is not None:
+                probing.set(ticket)
+            timeout = gate.timeout if guard.inherits_timeout else guard.timeout
+            job = None
+            try:
+                if timeout is None and gate.interceptor is None:
+                    result = guard.function(*args, **kwargs)
                 else:
-                    job = Job(gate.release)
-                    result = job.run(gate.pool, gate.name, timeout, copy_context(), work)
-            if guard.fails_if is not None and type(result) is not CoroutineType and guard.fails_if(result):
-                raise FailedResultError(gate.name, result)
-        except BaseException as error:
-            ending = gate.fail(ticket, started, error, release=not (job and job.straggling))
-            if ending is None:
-                raise
-            failure = error
-        else:
-            if type(result) is CoroutineType:
-                gate.abandon(ticket)
-                raise guard.returned_coroutine(result)
-            gate.succeed(ticket, started)
-            if guard.keeper is not None:
-                guard.remember(dependency, args, kwargs, result)
-            failure = None
-            return result
-        failures += 1
-        pause = gate.pause_before_retry(guard.retry_under(gate), guard.idempotent, failures, failure, ending)
-        if pause is None:
-            break
-        clock.active.block(pause)
-    try:
-        return guard.give_up(dependency, args, kwargs, failure)
-    finally:
-        failure = None  # Its traceback holds this frame.
-
-
-async def call_async(guard: Guard, dependency: Dependency, args: Args, kwargs: Kwargs) -> Any:
-    if _saga_body() is not None:
-        raise guard.called_in_saga_body()
-    failures = 0
-    failure: Any = None
-    while True:
-        gate = dependency._gate
-        started = clock.active.monotonic()
-        try:
-            ticket = gate.admit(started, not failures)
-            if ticket is None:
-                ticket = await gate.queue(ON_LOOP, not failures)
-                started = clock.active.monotonic()
-        except UnavailableError as rejection:
-            failure = failure if failures else rejection
-            break
-        if ticket.probe_of is not None:
-            probing.set(ticket)
-        timeout = gate.timeout if guard.inherits_timeout else guard.timeout
-        work = guard.function
-        if gate.interceptor is not None:
-            work = partial(_intercepted, gate.interceptor.around_async, work)
-        try:
-            if timeout is None and _deadline() is None:
-                result = await work(*args, **kwargs)
+                    work = partial(guard.function, *args, **kwargs)
+                    if gate.interceptor is not None:
+                        work = partial(gate.interceptor.around, work)
+                    if timeout is None:
+                        result = work()
+                    else:
+                        job = Job(gate.release)
+                        result = job.run(gate.pool, gate.name, timeout, copy_context(), work)
+                if (
+                    guard.fails_if is not None
+                    and type(result) is not CoroutineType
+                    and guard.fails_if(result)
+                ):
+                    raise FailedResultError(gate.name, result)
+            except BaseException as error:
+                ending = gate.fail(ticket, started, error, release=not (job and job.straggling))
+                if ending is None:
+                    raise
+                failure = error
             else:
-                with gate.watchdogs.watch(timeout, started):
+                if type(result) is CoroutineType:
+                    gate.abandon(ticket)
+                    raise guard.returned_coroutine(result)
+                gate.succeed(ticket, started)
+                if guard.keeper is not None:
+                    guard.remember(dependency, args, kwargs, result)
+                failure = None
+                return result
+            failures += 1
+            pause = gate.pause_before_retry(
+                guard.retry_under(gate), guard.idempotent, failures, failure, ending
+            )
+            if pause is None:
+                break
+            clock.active.block(pause)
+        try:
+            return guard.give_up(dependency, args, kwargs, failure)
+        finally:
+            failure = None  # Its traceback holds this frame.
+
+    return guarded
+
+
+def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
+    async def guarded(*args: Any, **kwargs: Any) -> Any:
+        if _saga_body() is not None:
+            raise guard.called_in_saga_body()
+        dependency = fixed or pick(args, kwargs)
+        failures = 0
+        failure: Any = None
+        while True:
+            gate = dependency._gate
+            started = clock.active.monotonic()
+            try:
+                ticket = gate.admit(started, not failures)
+                if ticket is None:
+                    ticket = await gate.queue(ON_LOOP, not failures)
+                    started = clock.active.monotonic()
+            except UnavailableError as rejection:
+                failure = failure if failures else rejection
+                break
+            if ticket.probe_of is not None:
+                probing.set(ticket)
+            timeout = gate.timeout if guard.inherits_timeout else guard.timeout
+            work = guard.function
+            if gate.interceptor is not None:
+                work = partial(_intercepted, gate.interceptor.around_async, work)
+            try:
+                if timeout is None and _deadline() is None:
                     result = await work(*args, **kwargs)
-            if guard.fails_if is not None and guard.fails_if(result):
-                raise FailedResultError(gate.name, result)
-        except BaseException as error:
-            ending = gate.fail(ticket, started, error)
-            if ending is None:
-                raise
-            failure = error
-        else:
-            gate.succeed(ticket, started)
-            if guard.keeper is not None:
-                guard.remember(dependency, args, kwargs, result)
+                else:
+                    with gate.watchdogs.watch(timeout, started):
+                        result = await work(*args, **kwargs)
+                if guard.fails_if is not None and guard.fails_if(result):
+                    raise FailedResultError(gate.name, result)
+            except BaseException as error:
+                ending = gate.fail(ticket, started, error)
+                if ending is None:
+                    raise
+                failure = error
+            else:
+                gate.succeed(ticket, started)
+                if guard.keeper is not None:
+                    guard.remember(dependency, args, kwargs, result)
+                failure = None
+                return result
+            failures += 1
+            pause = gate.pause_before_retry(
+                guard.retry_under(gate), guard.idempotent, failures, failure, ending
+            )
+            if pause is None:
+                break
+            await clock.active.sleep(pause)
+        try:
+            answer = guard.give_up(dependency, args, kwargs, failure)
+        finally:
             failure = None
-            return result
-        failures += 1
-        pause = gate.pause_before_retry(guard.retry_under(gate), guard.idempotent, failures, failure, ending)
-        if pause is None:
-            break
-        await clock.active.sleep(pause)
-    try:
-        answer = guard.give_up(dependency, args, kwargs, failure)
-    finally:
-        failure = None
-    return await answer if callable(guard.fallback) and isawaitable(answer) else answer
+        return await answer if callable(guard.fallback) and isawaitable(answer) else answer
+
+    return guarded
 
 
 def _intercepted(

@@ -18,15 +18,13 @@ from stormsail.guards import deadlines
 from stormsail.guards.circuit import probing
 from stormsail.guards.exchange import Attempt, Exchange
 from stormsail.guards.gate import Gate
-from stormsail.guards.guard import Args, Guard, Kwargs
+from stormsail.guards.guard import Args, Guard, Kwargs, Pick
 from stormsail.guards.retry import Retry
 from stormsail.guards.timeouts import Job
 from stormsail.guards.waiting import ON_THREAD, Waits
 
 if TYPE_CHECKING:
     from stormsail.guards.dependency import Dependency
-
-Pick = Callable[[Args, Kwargs], "Dependency"]
 
 # What one resumption gave: whether the generator has ended, and its item or return value.
 Step = tuple[bool, Any]

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+Pick = Callable[[Args, Kwargs], "Dependency"]
 
 
 class GuardOptions(TypedDict, total=False):

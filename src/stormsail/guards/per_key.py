@@ -5,15 +5,14 @@ from __future__ import annotations
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, Unpack
+from typing import Unpack
 from weakref import WeakValueDictionary
 
 from stormsail import threads, validate
 from stormsail.errors import SettingError
 from stormsail.events import State
-from stormsail.guards import functions, generators
 from stormsail.guards.dependency import Dependency, F, decorate
-from stormsail.guards.guard import Args, Guard, GuardOptions, Kwargs
+from stormsail.guards.guard import Args, GuardOptions, Kwargs
 from stormsail.guards.options import Options, Settings
 
 _EVICTION_CANDIDATES = 8
@@ -68,19 +67,7 @@ class PerKey:
         def pick(args: Args, kwargs: Kwargs) -> Dependency:
             return self[key(*args, **kwargs)]
 
-        def wrap(guard: Guard) -> Callable[..., Any]:
-            if guard.is_generator:
-                return (generators.wrap_async if guard.is_async else generators.wrap)(guard, pick)
-
-            def guarded(*args: Any, **kwargs: Any) -> Any:
-                return functions.call(guard, pick(args, kwargs), args, kwargs)
-
-            async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-                return await functions.call_async(guard, pick(args, kwargs), args, kwargs)
-
-            return guarded_async if guard.is_async else guarded
-
-        decorator: Callable[[F], F] = decorate(None, options, wrap)
+        decorator: Callable[[F], F] = decorate(None, options, None, pick)
         return decorator
 
     def configure(self, **options: Unpack[Options]) -> None:

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from stormsail import clock, validate
@@ -86,7 +87,8 @@ class Pacer:
                 free += rounds * per
         return free - now
 
-    async def wait(self, waits: Waits, timeout: float) -> bool:
+    async def wait(self, waits: Waits, timeout: float, check: Callable[[], None]) -> bool:
+        """Wait for a turn and take it. `check` may raise, to call it off before the turn is spent."""
         now = clock.active.monotonic()
         if self.take(now):
             return True
@@ -98,16 +100,18 @@ class Pacer:
             if not await front.wait(waits, timeout):
                 return False
             try:
-                return await self._wait_at_front(waits, now + timeout)
+                return await self._wait_at_front(waits, now + timeout, check)
             finally:
                 front.release()
         finally:
             waiters.discard(waiter)
 
-    async def _wait_at_front(self, waits: Waits, give_up_at: float) -> bool:
+    async def _wait_at_front(self, waits: Waits, give_up_at: float, check: Callable[[], None]) -> bool:
+        check()
         while not self.take(now := clock.active.monotonic(), queued=True):
             delay = self.delay(now, ahead=0)
             if now + delay > give_up_at:
                 return False
             await waits.sleep(delay)
+            check()
         return True

@@ -1,0 +1,241 @@
+"""What a guard adds to a call, beside its peers: `python -m benchmarks.guards`.
+
+Contenders take turns in short rounds and each keeps its best, so a busy machine slows them alike.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import circuitbreaker
+import nopanic
+import pyresilience
+
+from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, Retry, observe
+
+ROUNDS = 15
+THREADS = 8
+# High enough that nothing is rejected, while every limiter still does its book-keeping.
+RATE = 10_000_000
+
+Function = Callable[[], Any]
+
+
+def empty() -> None:
+    pass
+
+
+async def empty_async() -> None:
+    pass
+
+
+async def yields_once() -> None:
+    await asyncio.sleep(0)
+
+
+def broken() -> None:
+    raise ConnectionError
+
+
+def time_calls(function: Function, calls: int = 5000) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - started) / calls
+
+
+def time_handoffs(function: Function) -> float:
+    return time_calls(function, 300)
+
+
+def time_rejections(function: Function, calls: int = 5000) -> float:
+    started = time.perf_counter()
+    for _ in range(calls):
+        try:  # noqa: SIM105 - suppress() would cost more than the rejection
+            function()
+        except Exception:
+            pass
+    return (time.perf_counter() - started) / calls
+
+
+def time_awaits(function: Function, calls: int = 1000) -> float:
+    async def run() -> float:
+        await function()
+        started = time.perf_counter()
+        for _ in range(calls):
+            await function()
+        return (time.perf_counter() - started) / calls
+
+    return asyncio.run(run())
+
+
+def time_threads(function: Function, calls: int = 10_000) -> float:
+    threads = [threading.Thread(target=time_calls, args=(function, calls)) for _ in range(THREADS)]
+    started = time.perf_counter()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return (time.perf_counter() - started) / (calls * THREADS)
+
+
+def breakers(function: Function) -> dict[str, Function]:
+    return {
+        "stormsail": Dependency("bench").guard(function),
+        "circuitbreaker": circuitbreaker.circuit(function),
+        "pyresilience": pyresilience.resilient(circuit_breaker=pyresilience.CircuitBreakerConfig())(function),
+        "nopanic": nopanic.circuit_breaker()(function),
+    }
+
+
+def open_breakers() -> dict[str, Function]:
+    contenders = breakers(broken)
+    for function in contenders.values():
+        time_rejections(function, 10)
+        try:
+            function()
+        except ConnectionError:
+            raise AssertionError("a breaker did not open") from None
+        except Exception:
+            continue
+    return contenders
+
+
+def window_breakers(breaker: Breaker) -> dict[str, Function]:
+    config = pyresilience.CircuitBreakerConfig(sliding_window_size=100)
+    return {
+        "stormsail": Dependency("bench", breaker=breaker).guard(empty),
+        "pyresilience": pyresilience.resilient(circuit_breaker=config)(empty),
+        "nopanic": nopanic.circuit_breaker()(empty),
+    }
+
+
+def unexpected(error: BaseException) -> None:
+    raise AssertionError("a healthy call fell back") from error
+
+
+def stacks(function: Function, timeout: float | None = None, listener: Any = None) -> dict[str, Function]:
+    dependency = Dependency(
+        "bench", retry=Retry(3), bulkhead=Bulkhead(20), rate_limit=RateLimit(RATE, per=1), timeout=timeout
+    )
+    resilient = pyresilience.resilient(
+        fallback=pyresilience.FallbackConfig(handler=unexpected),
+        retry=pyresilience.RetryConfig(),
+        circuit_breaker=pyresilience.CircuitBreakerConfig(),
+        bulkhead=pyresilience.BulkheadConfig(20),
+        rate_limiter=pyresilience.RateLimiterConfig(RATE, 1),
+        timeout=pyresilience.TimeoutConfig(timeout) if timeout else None,
+        listeners=[listener] if listener else None,
+    )
+    composed = nopanic.compose(
+        nopanic.fallback(unexpected),
+        nopanic.retry(),
+        nopanic.circuit_breaker(),
+        nopanic.bulkhead(20),
+        nopanic.rate_limit(RATE),
+        *([nopanic.timeout(timeout)] if timeout else []),
+    )
+    return {
+        "stormsail": dependency.guard(function, fallback=unexpected),
+        "pyresilience": resilient(function),
+        "nopanic": composed(function),
+    }
+
+
+class Tally:
+    """The least that a metrics exporter does, for either side."""
+
+    def __init__(self) -> None:
+        self.events = 0
+
+    def call(self, outcome: object, seconds: float) -> None:
+        self.events += 1
+
+    def rejection(self, event: object) -> None:
+        self.events += 1
+
+
+@contextlib.contextmanager
+def metrics_on() -> Iterator[None]:
+    stop = observe(lambda dependency: Tally())
+    unsubscribe = nopanic.subscribe(Tally().rejection)
+    try:
+        yield
+    finally:
+        stop()
+        unsubscribe()
+
+
+@dataclass
+class Row:
+    work: str
+    target: float
+    contenders: Callable[[], dict[str, Function]]
+    timer: Callable[[Function], float] = time_calls
+    less: Function | None = None
+    setting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+ROWS = [
+    Row("Breaker, def", 2.5, lambda: breakers(empty)),
+    Row("Breaker, async def", 2, lambda: breakers(empty_async), time_awaits),
+    Row("Rejected by an open breaker", 1.5, open_breakers, time_rejections),
+    Row("Five policies, def", 3, lambda: stacks(empty)),
+    Row("Those and a timeout, async def", 4, lambda: stacks(yields_once, 5), time_awaits, less=yields_once),
+    Row("Those and a timeout, def", 1, lambda: stacks(empty, 5), time_handoffs),
+    Row(f"Breaker, {THREADS} threads", 2, lambda: breakers(empty), time_threads),
+    Row(f"Five policies, {THREADS} threads", 2, lambda: stacks(empty), time_threads),
+    Row("Breaker on a window of calls", 2, lambda: window_breakers(Breaker(failure_rate=0.5))),
+    Row("Breaker on a window of time", 2, lambda: window_breakers(Breaker(failure_rate=0.5, per=30))),
+    Row(
+        "Five policies, metrics on", 2, lambda: stacks(empty, listener=Tally().rejection), setting=metrics_on
+    ),
+]
+
+
+def measure(row: Row) -> dict[str, float]:
+    """Seconds a call, for each contender."""
+    with row.setting():
+        contenders = row.contenders()
+        if row.less:
+            contenders["bare"] = row.less
+        rounds = 3 if row.timer is time_threads else ROUNDS
+        samples = [{name: row.timer(call) for name, call in contenders.items()} for _ in range(rounds)]
+    # Waking a thread is sometimes far quicker than usual, by luck, so there the middle round is the fair one.
+    pick = statistics.median if row.timer is time_handoffs else min
+    times = {name: pick(sample[name] for sample in samples) for name in contenders}
+    bare = times.pop("bare", 0.0)
+    return {name: seconds - bare for name, seconds in times.items()}
+
+
+def main() -> bool:
+    """Print the table, and return whether every target was met."""
+    logging.getLogger("stormsail.guards").addHandler(logging.NullHandler())
+    print(f"{'Guards':<32}{'Stormsail':>11}  {'Fastest peer':<27}{'Ratio':>7}{'Target':>8}")
+    all_met = True
+    for row in ROWS:
+        times = measure(row)
+        ours = times.pop("stormsail")
+        peer = min(times, key=times.__getitem__)
+        ratio = times[peer] / ours
+        met = ratio >= row.target
+        all_met &= met
+        print(
+            f"{row.work:<32}{ours * 1e9:>8,.0f} ns  {peer:<15}{times[peer] * 1e9:>9,.0f} ns"
+            f"{ratio:>6.1f}x{row.target:>7g}x  {'met' if met else 'MISSED'}",
+            flush=True,
+        )
+    return all_met
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)

@@ -1,0 +1,122 @@
+import asyncio
+
+import pytest
+
+from stormsail.errors import RateLimitedError
+from stormsail.guards import Breaker, Bulkhead, Dependency, Exchange, RateLimit, Retry, deadline
+from stormsail.outcome import Outcome, classify_status
+
+
+class Request(Exchange):
+    default_timeout = 10
+
+    def __init__(self, *script, streamed=False, **attributes):
+        vars(self).update(attributes, script=list(script), streamed=streamed, closed=[])
+
+    def send(self, attempt):
+        self.attempt = attempt
+        if self.streamed:
+            attempt.keep_open()
+        entry = self.script.pop(0)
+        if isinstance(entry, Exception):
+            raise entry
+        return entry() if callable(entry) else entry
+
+    def classify_error(self, error):
+        return Outcome.NOT_SENT if isinstance(error, KeyError) else None
+
+    def classify_response(self, response):
+        return classify_status(response)
+
+    def retry_after(self, response):
+        return 7 if response == 429 else None
+
+    def discard(self, response):
+        self.closed.append(response)
+
+
+@pytest.fixture
+def api(clock):
+    return Dependency("api", bulkhead=Bulkhead(1), retry=Retry(3))
+
+
+def test_the_last_failed_response_is_returned_and_the_others_are_closed(api):
+    request = Request(500, 502, 503, idempotent=True, streamed=True)
+    assert (request.run(api), request.closed) == (503, [500, 502])
+    assert (api.snapshot().failures, api.snapshot().slots_in_use) == (3, 0)
+
+
+def test_each_request_decides_whether_it_is_retried(api):
+    assert Request(500, 200).run(api) == 500
+    assert Request(404, 200, idempotent=True).run(api) == 404
+    assert Request(KeyError(), 200).run(api) == 200
+    with pytest.raises(KeyError):
+        Request(KeyError(), 200, repeatable=False).run(api)
+
+
+def test_a_response_stays_open_if_its_retry_is_rejected(api):
+    api.configure(rate_limit=RateLimit(1, per=60))
+    request = Request(500, 200, idempotent=True)
+    assert (request.run(api), request.closed) == (500, [])
+
+
+def test_a_429_is_waited_out_and_holds_back_every_caller(api, clock):
+    began = clock.monotonic()
+    assert (Request(429, 200).run(api), clock.monotonic() - began) == (200, 7)
+    assert Request(429, repeatable=False).run(api) == 429
+    with pytest.raises(RateLimitedError, match="in 7 s"):
+        api.guard(lambda: None)()
+
+
+def test_the_timeout_is_the_default_or_the_dependencys_cut_to_the_deadline(api):
+    def timeout():
+        request = Request(200)
+        request.run(api)
+        return request.attempt.timeout
+
+    assert timeout() == 10
+    api.configure(timeout=4)
+    assert timeout() == 4
+    with deadline(1):
+        assert timeout() == 1
+
+
+def test_a_socket_timeout_that_the_deadline_caused_is_not_counted(api, clock):
+    def stall():
+        clock.advance(1)
+        raise TimeoutError("the library's own")
+
+    with deadline(1), pytest.raises(TimeoutError, match="own"):
+        Request(stall).run(api)
+    assert api.snapshot().failures == 0
+
+
+def test_a_streamed_body_is_settled_once_and_later(api):
+    api.configure(breaker=Breaker(1))
+    request = Request(200, streamed=True)
+    request.run(api)
+    assert api.snapshot().slots_in_use == 1
+    request.attempt.fail(OSError())
+    request.attempt.succeed()
+    assert (api.state, api.snapshot().slots_in_use) == ("open", 0)
+
+
+def test_a_dropped_stream_frees_its_slot(api):
+    Request(200, streamed=True).run(api)
+    assert api.snapshot().slots_in_use == 0
+
+
+async def test_cancellation_during_a_pause_closes_the_response(api, settle):
+    class AsyncRequest(Request):
+        async def send(self, attempt):
+            return super().send(attempt)
+
+        async def discard(self, response):
+            super().discard(response)
+
+    request = AsyncRequest(500, idempotent=True)
+    task = asyncio.create_task(request.run_async(api))
+    await settle()
+    task.cancel()
+    await settle()
+    assert (task.cancelled(), request.closed) == (True, [500])

@@ -1,0 +1,154 @@
+import asyncio
+
+import pytest
+
+from stormsail.errors import CircuitOpenError, NotSentError, RefusedError, UnavailableError
+from stormsail.guards import (
+    Breaker,
+    DeadlineError,
+    Dependency,
+    FailedResultError,
+    RateLimit,
+    Retry,
+    RetryBudget,
+    deadline,
+    time_left,
+)
+from stormsail.outcome import Outcome
+
+
+def menus(attempts=3, **options):
+    return Dependency(
+        "menus", **{"retry": Retry(attempts, delay=1, jitter=False), "breaker": None, **options}
+    )
+
+
+@pytest.mark.parametrize(
+    ("error", "idempotent", "calls"),
+    [(NotSentError(), False, 3), (OSError(), False, 1), (OSError(), True, 3), (RefusedError(), True, 1)],
+)
+def test_what_is_retried_follows_the_outcome(service, error, idempotent, calls):
+    menu = service(menus(), error, idempotent=idempotent)
+    assert (menu.fails(), menu.calls) == (error, calls)
+
+
+def test_pauses_double(service, clock):
+    began = clock.monotonic()
+    assert service(menus(4), *[NotSentError()] * 3, clock.monotonic)() - began == 1 + 2 + 4
+
+
+def test_backoff_is_jittered_and_stays_at_its_cap():
+    assert Retry(max_delay=7, jitter=False).backoff(10_000) == 7
+    pauses = {Retry(delay=2).backoff(2) for _ in range(50)}
+    assert len(pauses) > 1
+    assert 2 <= min(pauses) <= max(pauses) <= 4
+
+
+async def test_concurrent_calls_each_get_all_their_attempts():
+    attempts = []
+
+    @Dependency("menus", breaker=None, retry=Retry(3, delay=0)).guard
+    async def call(name):
+        attempts.append(name)
+        raise NotSentError
+
+    await asyncio.gather(call("a"), call("b"), return_exceptions=True)
+    assert "".join(attempts) == "ababab"
+
+
+def test_a_function_may_replace_or_drop_its_dependencys_retry(service):
+    never, often = (service(menus(), NotSentError(), retry=retry) for retry in (None, Retry(5)))
+    never.fails(), often.fails()
+    assert (never.calls, often.calls) == (1, 5)
+
+
+@pytest.mark.parametrize("options", [{"breaker": Breaker(1)}, {"rate_limit": RateLimit(1, per=60)}])
+def test_a_call_whose_retry_is_rejected_raises_its_own_error(service, options):
+    menu = service(menus(**options), NotSentError())
+    menu.fails(1, NotSentError)
+    assert menu.calls == 1
+
+
+@pytest.mark.parametrize(("asked", "limit", "waited"), [(7, 100, 7), (7, 5, 0), (31, 100, 0), (None, 0.5, 0)])
+def test_retry_after_is_honoured_unless_it_passes_the_deadline_or_the_cap(
+    service, clock, asked, limit, waited
+):
+    began = clock.monotonic()
+    menu = service(menus(), UnavailableError("menus", asked), "ok", idempotent=True, fallback=lambda _: "no")
+    with deadline(limit):
+        assert menu() == ("ok" if waited else "no")
+    assert clock.monotonic() - began == waited
+
+
+def test_a_budget_keeps_retries_to_a_share_of_calls(service, clock):
+    dependency = menus(100, retry=Retry(100, delay=0), retry_budget=RetryBudget(0.25, minimum=2, per=10))
+    good, bad = service(dependency), service(dependency, NotSentError())
+    for _ in range(11):
+        good()
+    bad.fails()
+    assert bad.calls == 1 + 2 + 3
+    clock.advance(11)
+    bad.fails()
+    assert bad.calls == 6 + 1 + 2
+
+
+def test_a_fallback_answers_failures_and_rejections_but_not_refusals(service):
+    dependency = Dependency("menus", breaker=Breaker(1))
+    menu = service(dependency, RefusedError(), OSError(), fallback=type)
+    menu.fails(1, RefusedError)
+    assert [menu(), menu()] == [OSError, CircuitOpenError]
+
+
+async def test_a_coroutine_may_have_an_async_fallback():
+    async def spare(error):
+        return "spare"
+
+    @Dependency("menus").guard(fallback=spare)
+    async def call():
+        raise OSError
+
+    assert await call() == "spare"
+
+
+def test_an_unknown_attempt_puts_the_step_in_doubt_even_when_hidden(service, step):
+    service(menus(), NotSentError(), "ok")()
+    service(menus(), RefusedError()).fails()
+    assert not step.in_doubt
+    service(menus(), OSError(), "ok", idempotent=True)()
+    assert step.in_doubt
+
+
+def test_a_result_can_count_as_a_failure(service):
+    dependency = menus(breaker=Breaker(3))
+    menu = service(dependency, "", idempotent=True, fails_if=lambda text: not text)
+    assert (menu(), menu.calls, dependency.state) == ("", 3, "open")
+    error = service(menus(), "", fails_if=lambda text: not text, fallback=lambda error: error)()
+    assert (type(error), error.result) == (FailedResultError, "")
+
+
+def test_classify_overrides_the_rules_and_may_leave_an_error_to_them(caplog):
+    verdicts = {KeyError: Outcome.NOT_SENT, RefusedError: Outcome.UNKNOWN, NotSentError: None}
+    dependency = Dependency("menus", classify=lambda error: verdicts[type(error)])
+    outcomes = [dependency.outcome_of(kind()) for kind in (*verdicts, OSError)]
+    assert outcomes == ["not_sent", "unknown", "not_sent", "unknown"]
+    assert "was ignored" in caplog.text
+
+
+def test_no_call_starts_past_the_nearest_deadline(service, clock, step):
+    dependency = Dependency("menus", breaker=Breaker(1))
+    menu = service(dependency, time_left)
+    with deadline(5), deadline(50):
+        assert menu() == 5
+        clock.advance(5)
+        menu.fails(1, DeadlineError)
+    assert (menu(), menu.calls, step.in_doubt) == (None, 2, False)
+
+
+async def test_a_task_that_outlives_the_block_is_free_of_its_deadline(clock):
+    async def call():
+        return time_left()
+
+    with deadline(1):
+        task = asyncio.create_task(Dependency("menus").guard(call)())
+    clock.advance(2)
+    assert await task is None

@@ -1,0 +1,142 @@
+import asyncio
+import contextvars
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from stormsail.errors import BulkheadFullError, CallTimeoutError
+from stormsail.guards import Breaker, Bulkhead, DeadlineError, Dependency, Retry, deadline
+from stormsail.guards.timeouts import Job
+from stormsail.threads import ThreadPool
+
+
+async def hang():
+    await asyncio.Event().wait()
+
+
+async def test_each_coroutine_is_cancelled_at_its_own_time_and_counts_as_a_failure(clock, settle, step):
+    dependency = Dependency("payments", breaker=Breaker(2), timeout=2)
+    first = asyncio.create_task(dependency.guard(hang)())
+    await settle()
+    clock.advance(1)
+    clock.shift_wall(3600)
+    second = asyncio.create_task(dependency.guard(hang)())
+    await settle()
+    clock.advance(1)
+    await settle()
+    assert (type(first.exception()), first.cancelling(), second.done()) == (CallTimeoutError, 0, False)
+    clock.advance(1)
+    with pytest.raises(TimeoutError):
+        await second
+    assert (dependency.state, step.in_doubt) == ("open", True)
+
+
+@pytest.mark.parametrize("elapsed", [0, 2])
+async def test_cancellation_counts_as_nothing_even_as_the_timeout_falls(clock, settle, step, elapsed):
+    dependency = Dependency("payments", breaker=Breaker(1), bulkhead=Bulkhead(1), retry=Retry(), timeout=2)
+    task = asyncio.create_task(dependency.guard(hang, idempotent=True, fallback=str)())
+    await settle()
+    clock.advance(elapsed)
+    task.cancel()
+    await settle()
+    assert task.cancelled()
+    assert (dependency.state, dependency.snapshot().slots_in_use, step.in_doubt) == ("closed", 0, True)
+
+
+async def test_a_finished_call_is_never_cancelled_later(clock, settle):
+    await Dependency("payments", timeout=2).guard(asyncio.sleep)(0)
+    clock.advance(2)
+    await settle()
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_nested_timeouts_that_fall_together_raise_once(clock, settle):
+    dependency = Dependency("payments", timeout=2)
+    task = asyncio.create_task(dependency.guard(dependency.guard(hang))())
+    await settle()
+    clock.advance(2)
+    await settle()
+    assert (type(task.exception()), task.cancelling()) == (CallTimeoutError, 0)
+
+
+def test_a_timeout_works_on_one_loop_after_another():
+    call = Dependency("payments", timeout=0.001).guard(hang, fallback=type)
+    assert [asyncio.run(call()) for _ in range(2)] == [CallTimeoutError] * 2
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+async def test_a_deadline_cancels_a_coroutine_without_blaming_the_dependency(timeout):
+    dependency = Dependency("payments", breaker=Breaker(1), timeout=timeout)
+    with deadline(0.02), pytest.raises(DeadlineError):
+        await dependency.guard(hang)()
+    assert dependency.state == "closed"
+
+
+def test_a_function_that_overruns_keeps_its_slot_until_it_ends(clock, step):
+    dependency, go = Dependency("payments", bulkhead=Bulkhead(1), timeout=2), threading.Event()
+
+    @dependency.guard
+    def overrun():
+        clock.wait_for_timers()
+        clock.advance(2)
+        go.wait(10)
+
+    with pytest.raises(CallTimeoutError):
+        overrun()
+    with pytest.raises(BulkheadFullError):
+        overrun()
+    (straggler,) = step.stragglers
+    assert (step.in_doubt, straggler.done(), straggler.cancel()) == (True, False, False)
+    go.set()
+    straggler.result(10)
+    assert (dependency.snapshot().slots_in_use, dependency.snapshot().failures) == (0, 1)
+
+
+def test_a_job_that_timed_out_in_the_queue_never_starts(step):
+    pool, go, drained, ran = ThreadPool("test", 1), threading.Event(), threading.Event(), []
+    pool.submit(go.wait)
+    with pytest.raises(CallTimeoutError):
+        Job(list).run(pool, "payments", 0.001, contextvars.Context(), lambda: ran.append(1))
+    pool.submit(drained.set)
+    go.set()
+    assert drained.wait(10)
+    assert (ran, step.stragglers) == ([], [])
+
+
+def test_a_function_sees_its_callers_variables_and_raises_its_own_error():
+    tenant, dependency = contextvars.ContextVar("tenant"), Dependency("payments", timeout=10)
+    tenant.set("acme")
+    assert dependency.guard(tenant.get)() == "acme"
+    assert dependency.guard(threading.get_ident)() != threading.get_ident()
+    assert dependency.guard(threading.get_ident, timeout=None)() == threading.get_ident()
+    with pytest.raises(StopIteration):
+        dependency.guard(next)(iter([]))
+
+
+def test_a_forked_child_inherits_no_dead_thread_held_lock_or_taken_slot():
+    script = """
+import os, signal, threading
+from stormsail.guards import Bulkhead, Dependency, RateLimit
+
+dependency = Dependency("payments", bulkhead=Bulkhead(1), rate_limit=RateLimit(9), timeout=30)
+held = threading.Event()
+
+@dependency.guard
+def hold_everything():
+    parts = dependency._parts
+    with dependency._lock, parts.circuit._lock, parts.pacer._lock, parts.slots._lock, parts.pool._lock:
+        held.set()
+        threading.Event().wait()
+
+threading.Thread(target=hold_everything, daemon=True).start()
+held.wait()
+if os.fork() == 0:
+    signal.alarm(20)
+    dependency.force_open()
+    dependency.release()
+    os._exit(dependency.guard(lambda: 7)())
+raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-W", "ignore", "-c", script], timeout=60).returncode == 7
