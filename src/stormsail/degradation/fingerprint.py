@@ -1,0 +1,103 @@
+"""A hashable picture of a value as it is now, equal to another only if the values cannot be told apart.
+
+Python's own equality is too loose for that: 1 equals True, one instant equals itself in another time zone,
+and a class may leave its tenant out of `__eq__`. A false "different" costs one stale answer; a false "same"
+gives someone the wrong one.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+import weakref
+from collections.abc import Hashable, Iterator
+from types import BuiltinFunctionType, MethodType
+from typing import Any
+
+MAX_PARTS = 10_000
+
+_OWNER = re.compile(r"tenant|account|customer|organi[sz]ation|workspace|(^|_)(org|user)(name|_|$)", re.I)
+
+
+class NoFingerprintError(Exception):
+    """The value cannot be recognised when it comes again."""
+
+
+class _Same:
+    """Equal only to a picture of the very same object, which it keeps alive only if it must."""
+
+    __slots__ = ("_get", "_id")
+
+    def __init__(self, target: object) -> None:
+        self._id = id(target)
+        try:
+            self._get: Any = weakref.ref(target)
+        except TypeError:
+            self._get = lambda: target
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        # An id is reused once its object is gone.
+        return isinstance(other, _Same) and self._id == other._id and self._get() is other._get() is not None
+
+
+class Fingerprinter:
+    """Good for one key: it stops after MAX_PARTS values, which also ends a cycle."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self) -> None:
+        self._parts = 0
+
+    def of(self, value: Any) -> Hashable:
+        self._parts += 1
+        if self._parts > MAX_PARTS:
+            raise NoFingerprintError(f"they hold more than {MAX_PARTS} values")
+        kind: Any = type(value)
+        if kind is str or kind is int or value is None:
+            return value  # type: ignore[no-any-return]
+        if kind is bool or kind is bytes:
+            return kind, value
+        if kind is float:
+            return kind, repr(value)
+        if kind is tuple or kind is list:
+            return kind, *map(self.of, value)
+        if kind is dict:
+            return kind, frozenset([(self.of(key), self.of(item)) for key, item in value.items()])
+        if kind is set or kind is frozenset:
+            return kind, frozenset(map(self.of, value))
+        if isinstance(value, type | enum.Enum):
+            return _Same(value)
+        if isinstance(value, Iterator):
+            raise NoFingerprintError(f"a {kind.__name__} can be read only once")
+        if kind is MethodType:  # A new object each time.
+            return kind, self.of(value.__self__), self.of(value.__func__)
+        if kind is BuiltinFunctionType:
+            return kind, value
+        if kind.__eq__ is object.__eq__:
+            return self.of_instance(value)
+        return self._of_contents(value)
+
+    def of_instance(self, value: object) -> Hashable:
+        """The object itself, and whom it acts for now, since one client may be pointed at each in turn."""
+        attributes = getattr(value, "__dict__", None) or getattr(type(value), "__slots__", ())
+        owners = _naming_an_owner(tuple(attributes))
+        return _Same(value), *[(name, self.of(getattr(value, name, None))) for name in owners]
+
+    def _of_contents(self, value: Any) -> Hashable:
+        try:
+            recipe = value.__reduce_ex__(4)
+        except Exception:
+            raise NoFingerprintError(f"a {type(value).__name__} does not show its contents") from None
+        if isinstance(recipe, str):
+            return _Same(value)
+        parts = [list(part) if isinstance(part, Iterator) else part for part in recipe[1:5]]
+        return _Same(type(value)), *map(self.of, parts), self.of(getattr(value, "__dict__", None))
+
+
+@functools.lru_cache(256)
+def _naming_an_owner(attributes: tuple[str, ...]) -> list[str]:
+    return [name for name in attributes if _OWNER.search(name)]
