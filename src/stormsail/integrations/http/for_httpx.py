@@ -1,0 +1,181 @@
+"""httpx and httpx2, sync and async. The two libraries have the same shape and share no classes."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from stormsail.integrations.http import httpcore_backend
+from stormsail.integrations.http.request import (
+    AsyncRequest,
+    BlockingRequest,
+    Request,
+    position,
+    sending,
+    shorter,
+)
+from stormsail.integrations.http.routes import Origin, Routes, origin
+
+_PHASES = ("connect", "read", "write", "pool")
+
+
+def base_url(client: Any) -> str:
+    return str(client.base_url)
+
+
+def install(client: Any, routes: Routes, library: ModuleType) -> None:
+    is_async = isinstance(client, library.AsyncClient)
+    # By identity: a 5 s that the application chose is kept, and only the default gives way.
+    if all(getattr(client.timeout, p) is getattr(library._config.DEFAULT_TIMEOUT_CONFIG, p) for p in _PHASES):
+        client.timeout = None
+    for transport in (client._transport, *client._mounts.values()):
+        httpcore_backend.install(transport, library.__name__.replace("httpx", "httpcore"), is_async)
+    send, send_hop = client.send, client._send_single_request
+
+    def guarded(request: Any, **options: Any) -> Any:
+        exchange = _Blocking(routes, library, client, send, request, options)
+        return exchange.run(exchange.dependency())
+
+    async def guarded_async(request: Any, **options: Any) -> Any:
+        exchange = _Async(routes, library, client, send, request, options)
+        return await exchange.run_async(exchange.dependency())
+
+    def hop(request: Any) -> Any:
+        before = _enter_hop(request)
+        try:
+            return send_hop(request)
+        finally:
+            _leave_hop(request, *before)
+
+    async def hop_async(request: Any) -> Any:
+        before = _enter_hop(request)
+        try:
+            return await send_hop(request)
+        finally:
+            _leave_hop(request, *before)
+
+    client.send, client._send_single_request = (guarded_async, hop_async) if is_async else (guarded, hop)
+
+
+def _enter_hop(request: Any) -> tuple[Any, list[str]]:
+    exchange, extensions = sending(), request.extensions
+    if exchange is None:
+        return extensions, []
+    own, limit = extensions.get("timeout", {}), exchange.attempt.timeout
+    timeouts = {phase: shorter(own.get(phase), limit) for phase in _PHASES}
+    timeouts["pool"] = exchange.inner_limit(timeouts["pool"])
+    request.extensions = {**extensions, "timeout": timeouts}
+    return extensions, exchange.hop(request.headers, _origin, request.url)
+
+
+def _leave_hop(request: Any, extensions: Any, added: list[str]) -> None:
+    """Leave the request as it was, since a redirect copies it and the application may send it again."""
+    request.extensions = extensions
+    for name in added:
+        del request.headers[name]
+
+
+def _origin(url: Any) -> Origin:
+    return origin(url.scheme, url.raw_host.decode("ascii"), url.port)
+
+
+class _Httpx(Request):
+    _start: int | None = None
+
+    def __init__(
+        self, routes: Routes, library: ModuleType, client: Any, send: Any, request: Any, options: Any
+    ) -> None:
+        self.routes = routes
+        self.method = request.method
+        self._library = library
+        self._client_send = send
+        self._request = request
+        self._options = options
+        timeouts = request.extensions.get("timeout")
+        if (client.timeout.read if timeouts is None else timeouts.get("read")) is not None:
+            self.default_timeout = None
+        if not isinstance(request.stream, library.ByteStream):
+            self._file: Any = getattr(request.stream, "_stream", None)
+            self._start = position(self._file)
+
+    def origin(self) -> Origin:
+        return _origin(self._request.url)
+
+    def header(self, name: str) -> Any:
+        return self._request.headers.get(name)
+
+    def call(self) -> Any:
+        if self._start is not None:
+            self._file.seek(self._start)
+        return self._client_send(self._request, **self._options)
+
+    def can_resend_body(self) -> bool:
+        body = self._request.stream
+        if isinstance(body, self._library.ByteStream) or self._start is not None:
+            return True
+        # A multipart body keeps its boundary, and rewinds its files by itself.
+        return hasattr(body, "fields") and all(
+            isinstance(file, bytes | str) or position(file) is not None
+            for file in (getattr(field, "file", b"") for field in body.fields)
+        )
+
+    def never_connected(self, error: Exception) -> bool:
+        library = self._library
+        return isinstance(
+            error, (library.ConnectError, library.ConnectTimeout, library.PoolTimeout, library.ProxyError)
+        )
+
+    def is_malformed(self, error: Exception) -> bool:
+        # h11 raises its LocalProtocolError for a body of the wrong length too, after part of it has gone.
+        return isinstance(error, self._library.UnsupportedProtocol) or (
+            isinstance(error, self._library.LocalProtocolError) and str(error).startswith("Illegal ")
+        )
+
+    def watch_body(self, response: Any) -> None:
+        if not response.is_closed and response.status_code != 101:
+            # Under the client's own wrapper, which keeps the response's `elapsed`.
+            bound = response.stream
+            bound._stream = _Body(bound._stream, self.body_pending())
+
+
+class _Blocking(_Httpx, BlockingRequest):
+    def discard(self, response: Any) -> None:
+        response.close()
+
+
+class _Async(_Httpx, AsyncRequest):
+    def discard(self, response: Any) -> Any:
+        return response.aclose()
+
+
+class _Body:
+    def __init__(self, inner: Any, end: Callable[[BaseException | None], object]) -> None:
+        self._inner = inner
+        self._end = end
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._inner
+        except BaseException as error:
+            self._end(error)
+            raise
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        chunks = aiter(self._inner)
+        try:
+            async for chunk in chunks:
+                yield chunk
+        except BaseException as error:
+            self._end(error)
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()
+            raise
+
+    def close(self) -> None:
+        self._end(None)
+        self._inner.close()
+
+    async def aclose(self) -> None:
+        self._end(None)
+        await self._inner.aclose()
