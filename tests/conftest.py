@@ -2,6 +2,8 @@ import pytest
 
 from stormsail.testing import FakeClock
 
+pytest_plugins = ["tests.servers"]
+
 
 @pytest.fixture
 def clock():

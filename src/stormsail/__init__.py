@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from stormsail.context import current_step
+from stormsail.degradation import Feature, Stale
 from stormsail.errors import (
     BulkheadFullError,
     CallTimeoutError,
@@ -33,14 +34,18 @@ from stormsail.errors import (
 from stormsail.guards import (
     Breaker,
     Bulkhead,
+    DeadlineError,
     Dependency,
+    FailedResultError,
     Maintenance,
     PerKey,
     RateLimit,
     Retry,
     RetryBudget,
+    State,
     Transition,
     deadline,
+    time_left,
 )
 from stormsail.outcome import Outcome
 
@@ -81,10 +86,13 @@ __all__ = [
     "CallTimeoutError",
     "CircuitOpenError",
     "ConflictError",
+    "DeadlineError",
     "DeadlockError",
     "Dependency",
     "Engine",
     "EngineClosedError",
+    "FailedResultError",
+    "Feature",
     "LockedError",
     "Maintenance",
     "NotSentError",
@@ -106,6 +114,8 @@ __all__ = [
     "RunStuckError",
     "Sensitive",
     "SettingError",
+    "Stale",
+    "State",
     "StoreError",
     "StormsailError",
     "Transition",
@@ -125,4 +135,5 @@ __all__ = [
     "spawn",
     "step",
     "task",
+    "time_left",
 ]

@@ -93,6 +93,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
+        kept = None if guard.keeper is None else guard.keeper.begin(args, kwargs)
         failures = 0
         failure: Any = None
         while True:
@@ -131,6 +132,8 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
             except BaseException as error:
                 ending = gate.fail(ticket, started, error, release=not (job and job.straggling))
                 if ending is None:
+                    if kept is not None and isinstance(error, Exception):
+                        guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
@@ -138,8 +141,8 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                     gate.abandon(ticket)
                     raise guard.returned_coroutine(result)
                 gate.succeed(ticket, started)
-                if guard.keeper is not None:
-                    guard.remember(dependency, args, kwargs, result)
+                if kept is not None:
+                    guard.remember(dependency, *kept, result)
                 failure = None
                 return result
             failures += 1
@@ -150,7 +153,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 break
             clock.active.block(pause)
         try:
-            return guard.give_up(dependency, args, kwargs, failure)
+            return guard.give_up(dependency, *(kept or (args, kwargs)), failure)
         finally:
             failure = None  # Its traceback holds this frame.
 
@@ -162,6 +165,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
+        kept = None if guard.keeper is None else guard.keeper.begin(args, kwargs)
         failures = 0
         failure: Any = None
         while True:
@@ -192,12 +196,14 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
             except BaseException as error:
                 ending = gate.fail(ticket, started, error)
                 if ending is None:
+                    if kept is not None and isinstance(error, Exception):
+                        guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
                 gate.succeed(ticket, started)
-                if guard.keeper is not None:
-                    guard.remember(dependency, args, kwargs, result)
+                if kept is not None:
+                    guard.remember(dependency, *kept, result)
                 failure = None
                 return result
             failures += 1
@@ -208,7 +214,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 break
             await clock.active.sleep(pause)
         try:
-            answer = guard.give_up(dependency, args, kwargs, failure)
+            answer = guard.give_up(dependency, *(kept or (args, kwargs)), failure)
         finally:
             failure = None
         return await answer if callable(guard.fallback) and isawaitable(answer) else answer

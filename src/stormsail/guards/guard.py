@@ -101,6 +101,10 @@ class Guard:
             except Exception:
                 events.log_ignored(self.keeper.remember)
 
+    def forget(self, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
+        if self.keeper is not None:
+            self.keeper.forget(dependency, args, kwargs)
+
     def give_up(self, dependency: Dependency, args: Args, kwargs: Kwargs, error: Exception) -> Any:
         """The fallback's answer, else the result that counted as a failure, else raise the error."""
         try:

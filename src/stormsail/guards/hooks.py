@@ -24,6 +24,13 @@ class Fallback:
         """Called once by `guard`. Raise if the function does not suit, or return what will serve it."""
         return self
 
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Called before the function can change its arguments. The methods below get what this returns."""
+        return args, kwargs
+
+    def forget(self, dependency: Dependency, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Hear that the call was refused."""
+
     def remember(
         self, dependency: Dependency, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
     ) -> None:
