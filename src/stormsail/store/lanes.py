@@ -9,16 +9,18 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import math
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from stormsail import clock
+from stormsail.errors import EngineClosedError
+from stormsail.store.database import BlockedError, real_time
 from stormsail.store.transactions import Job, Reader
 
 _MAX_BATCH = 1000
-_real_time = clock.Clock().monotonic  # Leases are real even when a test fakes the time.
+_BLOCKED_SECONDS = 1
 
 
 class Lane:
@@ -55,12 +57,13 @@ class Lane:
 
 
 class ThreadLane(Lane):
-    """Also calls `chore` on its thread, at once and then every `interval` seconds."""
+    """Also calls `chore` on its thread, at once, and again after the seconds that it returns."""
 
-    def __init__(self, performer: Reader, name: str, chore: Callable[[], None], interval: float) -> None:
+    def __init__(self, performer: Reader, name: str, chore: Callable[[], float]) -> None:
         super().__init__(performer)
         self._chore = chore
-        self._interval = interval
+        self._blocked: list[Job] = []
+        self._retry_at = math.inf
         self._queue: SimpleQueue[list[Job] | None] = SimpleQueue()
         self._ended = asyncio.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
@@ -71,15 +74,21 @@ class ThreadLane(Lane):
             self._queue.put(jobs[start : start + _MAX_BATCH])
 
     def _work(self) -> None:
-        chore_at = _real_time()
+        chore_at = real_time()
         closing = False
         while not closing and not self._loop.is_closed():
-            if _real_time() >= chore_at:
-                self._chore()
-                chore_at = _real_time() + self._interval
+            if real_time() >= chore_at:
+                pause = self._chore()
+                chore_at = real_time() + pause
+            if real_time() >= self._retry_at:
+                job = self._blocked.pop(0)
+                self._perform([job])
+                self._retry_at = (
+                    real_time() + _BLOCKED_SECONDS / len(self._blocked) if self._blocked else math.inf
+                )
             jobs: list[Job] = []
             with contextlib.suppress(Empty):
-                more = self._queue.get(timeout=max(0, chore_at - _real_time()))
+                more = self._queue.get(timeout=max(0, min(chore_at, self._retry_at) - real_time()))
                 while more is not None:
                     jobs += more
                     if len(jobs) >= _MAX_BATCH or self._queue.empty():
@@ -87,9 +96,22 @@ class ThreadLane(Lane):
                     more = self._queue.get()
                 closing = more is None
             if jobs:
-                self.tell_loop(self._deliver, jobs, self._performer.perform(jobs))
+                self._perform(jobs)
+        closed = EngineClosedError("the engine closed before the run was stored")
+        self.tell_loop(self._deliver, self._blocked, [closed] * len(self._blocked))
         self._performer.connection.close()
         self.tell_loop(self._ended.set)
+
+    def _perform(self, jobs: list[Job]) -> None:
+        results = self._performer.perform(jobs)
+        if BlockedError in map(type, results):
+            # It waits for a transaction that may stay open for long, so the others go on without it.
+            pairs = list(zip(jobs, results, strict=True))
+            self._blocked += [job for job, result in pairs if isinstance(result, BlockedError)]
+            jobs = [job for job, result in pairs if not isinstance(result, BlockedError)]
+            results = [result for result in results if not isinstance(result, BlockedError)]
+            self._retry_at = min(self._retry_at, real_time() + _BLOCKED_SECONDS)
+        self.tell_loop(self._deliver, jobs, results)
 
     def tell_loop(self, callback: Callable[..., object], *args: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed, and so this thread will.

@@ -16,7 +16,13 @@ def claim(db: Connection, worker: str, sagas: list[str], now: int, limit: int) -
 
 
 def retire(db: Connection, worker: str) -> None:
-    db.run("disown_runs", workers=[worker])
+    _disown(db, [worker])
+    db.send("forget_worker", worker=worker)
+
+
+def _disown(db: Connection, workers: list[str]) -> None:
+    db.send("take_turn")
+    db.run("disown_runs", workers=workers)
 
 
 class Reaper:
@@ -44,5 +50,5 @@ class Reaper:
         if now - self._steady_since >= self._patience:
             dead.update(worker for worker, expiry in owners.items() if expiry is None or expiry < now)
         if dead:
-            db.run("disown_runs", workers=sorted(dead))
+            _disown(db, sorted(dead))
             self._database.tidy(owners.keys() - dead)

@@ -2,7 +2,7 @@
 
 Ticket 0 holds the key. Ticket 1 waits to turn its shared hold into a sole one, ahead of everyone, since
 they all wait for it anyway. Later tickets wait in order. A run has at most one request in line, and gets
-all of that request's keys together or none of them.
+all of that request's keys together or none of them. The caller must have taken the store's turn to write.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Locks:
 
     def flush(self) -> None:
         if self._unwritten:
-            self._db.run("hold_keys", rows=self._unwritten)
+            self._db.send("hold_keys", holds=self._unwritten)
             self._unwritten = []
 
     def ask(self, run: str, request: LockRequest) -> LockAnswer:
@@ -60,9 +60,9 @@ class Locks:
         if not request.queue:
             return self._answer("locked", run, blocked)
         for key, ticket, shared in places:
-            self._db.run("join_line", key=key, ticket=ticket, run=run, shared=shared, request=request.id)
+            self._db.send("join_line", key=key, ticket=ticket, run=run, shared=shared, request=request.id)
         if self._closes_cycle(run, places):
-            self._db.run("leave_line", run=run)
+            self._db.send("leave_line", run=run)
             return self._answer("deadlock", run, blocked)
         return self._answer("queued", run, blocked)
 
@@ -71,8 +71,8 @@ class Locks:
 
     def free(self, runs: list[str]) -> None:
         awaited = self._db.run("keys_awaited_from", runs=runs)
-        self._db.run("free_locks", runs=runs)
-        self._hand_over(key for (key,) in awaited)
+        self._db.send("free_locks", runs=runs)
+        self._hand_over(sorted({key for (key,) in awaited}))
 
     def _places(self, run: str, keys: Mapping[str, bool], ticket: int) -> list[_Place]:
         """Where the run would stand for each key that it does not yet hold as it wants to."""
@@ -110,7 +110,7 @@ class Locks:
                 standing = self._db.run("places_of", run=run)
                 places = [row[:3] for row in standing]
                 if self._first_blocked(run, places) is None:
-                    self._db.run("leave_line", run=run)
+                    self._db.send("leave_line", run=run)
                     self._hold(run, places)
                     mailbox.post(self._db, run, "grant", self._at, standing[0][3])
                     self.handed_over = True

@@ -21,11 +21,10 @@ def post(
     sender: str | None = None,
     signal_id: str | None = None,
 ) -> None:
-    [(number,)] = db.run("count_mail", id=run_id)
-    db.run(
+    db.send("count_mail", id=run_id)
+    db.send(
         "insert_mail",
         id=run_id,
-        number=number,
         kind=kind,
         name=name,
         value=value,
@@ -67,8 +66,8 @@ def cancel(db: Connection, run_id: str, at: int, sender: str | None = None) -> b
     _, phase, cancelled, _ = _hold(db, run_id)
     if phase != "forward" or cancelled:
         return False
-    db.run("mark_cancelled", id=run_id)
-    db.run("unstick", id=run_id, at=at)
+    db.send("mark_cancelled", id=run_id)
+    db.send("unstick", id=run_id, at=at)
     post(db, run_id, "cancel", at, sender=sender)
     return True
 
@@ -76,7 +75,7 @@ def cancel(db: Connection, run_id: str, at: int, sender: str | None = None) -> b
 def resume(db: Connection, run_id: str, at: int, sender: str | None = None) -> bool:
     if _hold(db, run_id)[0] != "stuck":
         return False
-    db.run("unstick", id=run_id, at=at)
+    db.send("unstick", id=run_id, at=at)
     post(db, run_id, "resume", at, sender=sender)
     return True
 
@@ -87,6 +86,6 @@ def settle(db: Connection, run_id: str, at: int, value: str, sender: str | None 
     failed = [wait.id for wait in decode_waits(waits or "[]") if wait.stuck]
     if status != "stuck" or not failed:
         return None
-    db.run("unstick", id=run_id, at=at)
+    db.send("unstick", id=run_id, at=at)
     post(db, run_id, "settle", at, failed[0], value, sender)
     return split_id(failed[0])[1]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import msgspec
 
 from stormsail.store.database import Connection
-from stormsail.store.mailbox import mail_after, not_found
-from stormsail.store.records import RunRow, Snapshot, Status
+from stormsail.store.mailbox import not_found
+from stormsail.store.records import Mail, RunRow, Snapshot, Status
 
 
 class News(msgspec.Struct):
@@ -35,7 +35,10 @@ def status(db: Connection, run_id: str) -> Status:
 
 
 def snapshots(db: Connection, rows: list[RunRow]) -> list[Snapshot]:
-    found = {row.number: Snapshot(row, [], mail_after(db, row.id, 0) if row.mail else []) for row in rows}
+    found = {row.number: Snapshot(row, [], []) for row in rows}
+    mailbags = {row.id: found[row.number].mail for row in rows if row.mail}
+    for run_id, *mail in db.run("mail_of", ids=list(mailbags)) if mailbags else ():
+        mailbags[run_id].append(Mail(*mail))
     for number, entry in db.run("entries_of", numbers=list(found)) if rows else ():
         found[number].entries.append(entry)
     return list(found.values())

@@ -22,7 +22,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _RENEWALS_PER_LEASE = 7
-_NEWS_SECONDS = 0.025
+_SUBMITTER_LEASE = 7  # It owns no runs, but must still notice a dead server, and not stall others.
 _FAREWELL_SECONDS = 5
 
 
@@ -41,7 +41,7 @@ class Store:
         self._open = False
 
     async def open(self) -> None:
-        database, lease_ms = self.database, milliseconds(self._lease or 0)
+        database, lease = self.database, self._lease or _SUBMITTER_LEASE
         try:
             if database.in_memory:
                 database.prepare()
@@ -50,28 +50,29 @@ class Store:
         except BaseException:
             self._abandoned.set()
             raise
-        writer = Writer(database, self._abandoned, self.worker, lease_ms)
-        reader = Reader(database, self._abandoned)
+        writer = self._writer = Writer(database, self._abandoned, lease, self.worker)
+        reader = Reader(database, self._abandoned, lease)
         self._loop = asyncio.get_running_loop()
         self._open = True
         if database.in_memory:
             self._writing, self._reading = Lane(writer), Lane(reader)
             return
-        reap = Job(leases.Reaper(database, self.worker, lease_ms), _ignore)
+        reap = Job(leases.Reaper(database, self.worker, milliseconds(lease)), _ignore)
 
-        def keep_lease() -> None:
+        def keep_lease() -> float:
             for result in writer.perform([reap]) if self._lease else ():
                 if isinstance(result, StormsailError) and not self._abandoned.is_set():
                     log.error("This worker could not renew its lease: %s", result)
+            return lease / _RENEWALS_PER_LEASE if self._lease else 3600
 
-        def look_for_news() -> None:
+        def look_for_news() -> float:
             with contextlib.suppress(Exception):  # A missed look only delays: the next commit is news too.
                 if reader.connection.has_news():
                     self._loop.call_soon_threadsafe(self._on_news)
+            return reader.connection.news_interval
 
-        interval = self._lease / _RENEWALS_PER_LEASE if self._lease else 3600
-        self._writing = ThreadLane(writer, "stormsail-writer", keep_lease, interval)
-        self._reading = ThreadLane(reader, "stormsail-reader", look_for_news, _NEWS_SECONDS)
+        self._writing = ThreadLane(writer, "stormsail-writer", keep_lease)
+        self._reading = ThreadLane(reader, "stormsail-reader", look_for_news)
 
     def _prepare(self) -> None:
         Persistent(self.database, self._abandoned).insist(self.database.prepare)
@@ -80,7 +81,7 @@ class Store:
 
     async def close(self) -> None:
         """Gives up this worker's runs. If the database is down, its lease runs out instead."""
-        if self._lease:
+        if self._lease or self._writer.has_written:
             self._writing.submit(Job(functools.partial(leases.retire, worker=self.worker), _ignore))
         self._open = False
         self.stop_waiting_soon()

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stormsail.errors import EngineClosedError, StoreError, StormsailError
-from stormsail.store.changes import Write
-from stormsail.store.database import Connection, Database
-from stormsail.store.writes import apply_writes
+from stormsail.store.changes import Reply, Write
+from stormsail.store.database import BlockedError, Connection, Database, RacedError
+from stormsail.store.leases import Reaper
+from stormsail.store.records import milliseconds
+from stormsail.store.writes import apply_writes, is_routine, try_writes
 
 log = logging.getLogger("stormsail.store")
 
@@ -48,12 +51,16 @@ class Persistent:
 
 
 class Reader(Persistent):
-    def __init__(self, database: Database, abandoned: threading.Event) -> None:
+    def __init__(self, database: Database, abandoned: threading.Event, lease: float) -> None:
         super().__init__(database, abandoned)
         self.connection = database.connect()
+        self.connection.serve(lease)
 
     def perform(self, jobs: Sequence[Job]) -> list[Any]:
-        """A result for each job. One that can never succeed is singled out, and spoils no other."""
+        """A result for each job. One that can never succeed is singled out, and spoils no other.
+
+        A job whose result is a BlockedError has done nothing, and should be tried again later.
+        """
         try:
             results: list[Any] = self.insist(lambda: self._attempt(jobs))
         except EngineClosedError as error:
@@ -61,7 +68,9 @@ class Reader(Persistent):
         except Exception as error:
             if len(jobs) > 1:
                 return self.perform(jobs[: len(jobs) // 2]) + self.perform(jobs[len(jobs) // 2 :])
-            if isinstance(error, StormsailError):
+            if isinstance(error, BlockedError) and self._abandoned.is_set():
+                return [EngineClosedError("the engine closed before the run was stored")]
+            if isinstance(error, StormsailError | BlockedError):
                 return [error]
             failure = StoreError(f"{self._database} refused a request: {type(error).__name__}: {error}")
             failure.__cause__ = error
@@ -85,29 +94,70 @@ class Reader(Persistent):
 class Writer(Reader):
     """Numbers its commits in its worker's row, so that it can tell whether one that seemed to fail did."""
 
-    def __init__(self, database: Database, abandoned: threading.Event, worker: str, lease_ms: int) -> None:
-        super().__init__(database, abandoned)
+    def __init__(self, database: Database, abandoned: threading.Event, lease: float, worker: str) -> None:
+        super().__init__(database, abandoned, lease)
         self._worker = worker
-        self._lease_ms = lease_ms
+        self._lease_ms = milliseconds(lease)
         self._number = 0
-        self._in_doubt: tuple[Sequence[Job], list[Any]] | None = None
+        self._in_doubt: tuple[Sequence[Job], list[Any] | None] | None = None
+
+    @property
+    def has_written(self) -> bool:
+        return self._number > 0
+
+    def perform(self, jobs: Sequence[Job]) -> list[Any]:
+        writes = [job for job in jobs if isinstance(job.work, Write)]
+        if not self._database.remote or len(writes) in (0, len(jobs)):
+            return super().perform(jobs)
+        # Apart, so that the writes can go in one round trip, and need not wait for other workers.
+        replies = iter(super().perform(writes))
+        results = iter(super().perform([job for job in jobs if not isinstance(job.work, Write)]))
+        return [next(replies if isinstance(job.work, Write) else results) for job in jobs]
+
+    def _attempt(self, jobs: Sequence[Job]) -> list[Any]:
+        with contextlib.suppress(RacedError):
+            return super()._attempt(jobs)
+        return super()._attempt(jobs)
 
     def _transact(self, jobs: Sequence[Job]) -> list[Any]:
         db = self.connection
-        db.begin(writing=True)
-        if self._in_doubt is not None:
-            committed = db.run("last_commit", worker=self._worker) == [(self._number,)]
-            if committed and self._in_doubt[0] is jobs:
-                db.rollback()
-                results, self._in_doubt = self._in_doubt[1], None
-                return results
-            self._in_doubt = None
-        self._number += 1
-        db.run("renew_lease", worker=self._worker, lease=self._lease_ms, commit_number=self._number)
         writes = [job.work for job in jobs if isinstance(job.work, Write)]
+        if self._in_doubt is not None:
+            doubted, results = self._in_doubt
+            if self._went_through() and doubted is jobs:
+                # With the reply went its word of any mail, so the worker is told to look.
+                return results or [Reply("written", stirred=True) for _ in jobs]
+        if self._database.remote and len(writes) == len(jobs) and is_routine(writes):
+            results = None
+            self._in_doubt = jobs, None
+            with contextlib.suppress(RacedError, BlockedError):
+                results = try_writes(db, self._renewal(jobs), writes)
+            self._in_doubt = None
+            if results is not None:
+                return results
+        db.begin(writing=True)
+        db.send("renew_lease", **self._renewal(jobs))
+        if writes or len(jobs) > 1:
+            db.send("take_turn")
         replies = iter(apply_writes(db, self._worker, writes) if writes else ())
         results = [next(replies) if isinstance(job.work, Write) else job.work(db) for job in jobs]
         self._in_doubt = jobs, results
         db.commit()
         self._in_doubt = None
         return results
+
+    def _renewal(self, jobs: Sequence[Job]) -> dict[str, Any]:
+        self._number += 1
+        changes = int(not isinstance(jobs[0].work, Reaper))  # A heartbeat alone is no news to anyone.
+        return {
+            "worker": self._worker,
+            "lease": self._lease_ms,
+            "commit_number": self._number,
+            "changes": changes,
+        }
+
+    def _went_through(self) -> bool:
+        """Whether the last commit did. If not, it now never can."""
+        [(last,)] = self.connection.run_alone("bar_commits", worker=self._worker, commit_number=self._number)
+        self._in_doubt = None
+        return bool(last == self._number)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stormsail.store.changes import NewRun, Reply, State, Write
@@ -28,6 +28,42 @@ def run_row(new: NewRun, state: State | None = None, worker: str | None = None) 
         state.answer,
         new.arguments,
     )
+
+
+def is_routine(writes: Sequence[Write]) -> bool:
+    """Whether these will be written just as they are, unless another worker or caller has got in the way."""
+    names = [write.id for write in writes] + [new.id for write in writes for new in write.spawns]
+    keys = [key for write in writes for key in write.takes]
+    return (
+        len(set(names)) == len(names)
+        and len(set(keys)) == len(keys)
+        and not any(w.ask or w.withdraw or w.published or (w.takes and w.unlock) for w in writes)
+    )
+
+
+def try_writes(db: Connection, renewal: Mapping[str, Any], writes: Sequence[Write]) -> list[Reply] | None:
+    """Commit routine writes in one round trip. None, with nothing written, if they need `apply_writes`."""
+    holds = [(key, write.id, shared) for write in writes for key, shared in write.takes.items()]
+    finished = [write.id for write in writes if write.unlock]
+    if holds or finished:
+        db.send("take_turn" if any(shared for _, _, shared in holds) else "share_turn")
+    created, entries, updated = _rows(renewal["worker"], writes)
+    rows = db.run_alone(
+        "try_writes",
+        expected=[(w.id, w.epoch, w.knows_cancel, w.newest_mail) for w in writes if w.create is None],
+        ids=[row[0] for row in created],
+        keys=[hold[0] for hold in holds],
+        runs=finished,
+        created=created,
+        entries=entries,
+        updated=updated,
+        holds=holds,
+        **renewal,
+    )
+    if not rows:
+        return None
+    mail = rows[0][0] or {}
+    return [Reply("written", mail.get(write.id, 0), None, bool(write.spawns)) for write in writes]
 
 
 def apply_writes(db: Connection, worker: str, writes: Sequence[Write]) -> list[Reply]:
@@ -71,6 +107,19 @@ def _judge(write: Write, fence: Sequence[Any] | None, worker: str) -> Reply:
 
 
 def _store(db: Connection, worker: str, writes: list[Write]) -> None:
+    created, entries, updated = _rows(worker, writes)
+    if created:
+        db.send("insert_runs", created=created)
+    if entries:
+        db.send("insert_entries", entries=entries)
+    if updated:
+        db.send("update_runs", updated=updated)
+    for write in writes:
+        for name, value in write.published.items():
+            db.send("publish", id=write.id, name=name, value=value)
+
+
+def _rows(worker: str, writes: Sequence[Write]) -> tuple[list[Any], list[Any], list[Any]]:
     created, entries, updated = [], [], []
     for write in writes:
         state = write.state
@@ -94,8 +143,4 @@ def _store(db: Connection, worker: str, writes: list[Write]) -> None:
             entries.append((write.id, write.position, write.entry))
         if write.spawns:
             created += map(run_row, write.spawns)
-        for name, value in write.published.items():
-            db.run("publish", id=write.id, name=name, value=value)
-    for query, rows in (("insert_runs", created), ("insert_entries", entries), ("update_runs", updated)):
-        if rows:
-            db.run(query, rows=rows)
+    return created, entries, updated

@@ -30,17 +30,19 @@ DELETE FROM stormsail.locks WHERE run = :run AND ticket > 0 RETURNING key;
 
 -- name: next_waiters
 SELECT run, ticket, shared FROM stormsail.locks
-WHERE key = :key AND ticket = (SELECT min(ticket) FROM stormsail.locks WHERE key = :key AND ticket > :after);
+WHERE key = :key AND ticket = (
+    SELECT ticket FROM stormsail.locks WHERE key = :key AND ticket > :after ORDER BY ticket LIMIT 1
+);
 
 -- name: is_awaited
 SELECT 1 FROM stormsail.locks AS mine
-JOIN stormsail.locks AS other ON other.key = mine.key AND other.ticket > mine.ticket
-WHERE mine.run = :run AND other.run <> :run LIMIT 1;
+WHERE run = :run
+  AND (SELECT TRUE FROM stormsail.locks WHERE key = mine.key AND ticket > mine.ticket AND run <> :run LIMIT 1)
+LIMIT 1;
 
 -- name: keys_awaited_from
-SELECT DISTINCT mine.key FROM stormsail.locks AS mine
-WHERE mine.run IN (:runs)
-  AND EXISTS (SELECT 1 FROM stormsail.locks AS other WHERE other.key = mine.key AND other.ticket > 0);
+SELECT key FROM stormsail.locks AS mine
+WHERE run IN (:runs) AND (SELECT TRUE FROM stormsail.locks WHERE key = mine.key AND ticket > 0 LIMIT 1);
 
 -- name: free_locks
 DELETE FROM stormsail.locks WHERE run IN (:runs);

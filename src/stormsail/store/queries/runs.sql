@@ -1,4 +1,5 @@
--- Queries that every database runs. Each driver respells `stormsail.`, `:name` and `IN (:list)`.
+-- Queries that every database runs. Each driver respells `stormsail.`, `:name` and `IN (:list)`,
+-- and fills in `{clock}`, its clock in milliseconds, and `{allowed}`, which is true unless the write is a guess.
 
 -- name: run_by_id
 SELECT {run_columns} FROM stormsail.runs WHERE id = :id;
@@ -20,6 +21,10 @@ SELECT run, records FROM stormsail.log WHERE run IN (:numbers) ORDER BY run, pos
 SELECT number, kind, name, value, sender, sent_at FROM stormsail.mail
 WHERE run = :id AND number > :after ORDER BY number;
 
+-- name: mail_of
+SELECT run, number, kind, name, value, sender, sent_at FROM stormsail.mail
+WHERE run IN (:ids) ORDER BY run, number;
+
 -- name: signal_by_id
 SELECT number FROM stormsail.mail WHERE run = :id AND signal_id = :signal_id;
 
@@ -27,11 +32,11 @@ SELECT number FROM stormsail.mail WHERE run = :id AND signal_id = :signal_id;
 -- Mail wakes an unloaded run ahead of any backlog, since it may hold locks. A stuck one sleeps on.
 UPDATE stormsail.runs
 SET mail = mail + 1, wake_at = CASE WHEN owner IS NULL AND status <> 'stuck' THEN 0 ELSE wake_at END
-WHERE id = :id RETURNING mail;
+WHERE id = :id;
 
 -- name: insert_mail
 INSERT INTO stormsail.mail (run, number, kind, name, signal_id, sender, sent_at, value)
-VALUES (:id, :number, :kind, :name, :signal_id, :sender, :at, :value);
+VALUES (:id, (SELECT mail FROM stormsail.runs WHERE id = :id), :kind, :name, :signal_id, :sender, :at, :value);
 
 -- name: mark_cancelled
 UPDATE stormsail.runs SET cancelled = TRUE WHERE id = :id;
@@ -47,7 +52,5 @@ INSERT INTO stormsail.published (run, name, value) VALUES (:id, :name, :value)
 ON CONFLICT (run, name) DO UPDATE SET value = excluded.value;
 
 -- name: published_value
-SELECT runs.status, runs.version, published.value
-FROM stormsail.runs AS runs
-LEFT JOIN stormsail.published AS published ON published.run = runs.id AND published.name = :name
-WHERE runs.id = :id;
+SELECT status, version, (SELECT value FROM stormsail.published WHERE run = :id AND name = :name)
+FROM stormsail.runs WHERE id = :id;

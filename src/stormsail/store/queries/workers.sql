@@ -1,10 +1,23 @@
--- name: last_commit
-SELECT commit_number FROM stormsail.workers WHERE id = :worker;
+-- name: renew_lease
+-- A commit that has been barred breaks NOT NULL, and so fails.
+INSERT INTO stormsail.workers AS workers (id, expires_at, commit_number, changes)
+SELECT :worker, {clock} + :lease, :commit_number, :changes WHERE {allowed}
+ON CONFLICT (id) DO UPDATE SET
+    expires_at = excluded.expires_at, changes = workers.changes + excluded.changes,
+    commit_number = CASE WHEN excluded.commit_number > workers.barred THEN excluded.commit_number END;
+
+-- name: bar_commits
+-- Waits for a commit that is under way, and shuts out one that the network has yet to deliver.
+INSERT INTO stormsail.workers (id, expires_at, commit_number, barred) VALUES (:worker, {clock}, 0, :commit_number)
+ON CONFLICT (id) DO UPDATE SET barred = excluded.barred
+RETURNING commit_number;
+
+-- name: forget_worker
+DELETE FROM stormsail.workers WHERE id = :worker AND barred = 0;
 
 -- name: run_owners
-SELECT owners.owner, workers.expires_at
-FROM (SELECT DISTINCT owner FROM stormsail.runs WHERE owner IS NOT NULL) AS owners
-LEFT JOIN stormsail.workers AS workers ON workers.id = owners.owner;
+SELECT owner, (SELECT expires_at FROM stormsail.workers WHERE id = owner)
+FROM (SELECT DISTINCT owner FROM stormsail.runs WHERE owner IS NOT NULL) AS owners;
 
 -- name: disown_runs
 UPDATE stormsail.runs SET owner = NULL, wake_at = 0 WHERE owner IN (:workers);

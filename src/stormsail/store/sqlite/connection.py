@@ -8,6 +8,7 @@ import re
 import sqlite3
 import threading
 import weakref
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ from stormsail.store.records import encode
 
 # SQLite's own waits grow longer as they go, which starves a writer. Short ones, repeated, are fairer.
 _BUSY_SECONDS = 0.02
+_NOW = "CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER)"
 
 _to_files: weakref.WeakSet[SqliteConnection] = weakref.WeakSet()
 _paused_for_fork: list[SqliteConnection] = []
@@ -25,19 +27,26 @@ _paused_for_fork: list[SqliteConnection] = []
 @functools.cache
 def sqlite_queries() -> dict[str, str]:
     return {
-        name: re.sub(r"IN \((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", sql).replace(
-            "stormsail.", "stormsail_"
-        )
+        name: re.sub(r"IN \((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+        .replace("stormsail.", "stormsail_")
+        .replace("{clock}", _NOW)
+        .replace("{allowed}", "TRUE")
         for name, sql in named_queries("sqlite").items()
     }
 
 
-def connect(path: str) -> sqlite3.Connection:
-    return sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+def connect(path: str, timeout: float = _BUSY_SECONDS) -> sqlite3.Connection:
+    """Never creates the file: an empty one in place of a lost store would hide the loss."""
+    uri = path if path == ":memory:" else f"{Path(path).as_uri()}?mode=rw"
+    return sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
 
 
 class SqliteConnection:
-    def __init__(self, path: str, memory: sqlite3.Connection | None = None) -> None:
+    news_interval = 0.025
+
+    def __init__(self, path: str, memory: sqlite3.Connection | None = None, read_only: bool = False) -> None:
+        self._read_only = read_only
+        self._timeout = 10.0  # Nobody tries again for a caller that is not an engine.
         self._path = path
         self._sqlite = memory
         self._in_memory = memory is not None
@@ -49,10 +58,14 @@ class SqliteConnection:
             _close_across_forks()
             _to_files.add(self)
 
+    def serve(self, lease: float) -> None:
+        self._timeout = _BUSY_SECONDS
+
     def _open(self) -> sqlite3.Connection:
         if self._sqlite is None:
-            opened = connect(self._path)
+            opened = connect(self._path, self._timeout)
             try:
+                opened.execute(f"PRAGMA query_only = {self._read_only}")
                 opened.execute("PRAGMA synchronous = FULL")
                 opened.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync does not reach the disk.
             except sqlite3.Error:
@@ -91,6 +104,14 @@ class SqliteConnection:
         if rows and cursor.description[0][0] == "packed":
             return msgspec.json.decode(rows[0][0], type=list)
         return rows
+
+    def send(self, query: str, /, **parameters: Any) -> None:
+        if self._queries[query]:
+            self.run(query, **parameters)
+
+    def run_alone(self, query: str, /, **parameters: Any) -> list[Any]:
+        with self._in_use:
+            return self.run(query, **parameters)
 
     def has_news(self) -> bool:
         with self._in_use:

@@ -6,12 +6,16 @@ import contextlib
 import os
 import sqlite3
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from stormsail.errors import SettingError, StoreError
-from stormsail.store.database import migrations, refuse_newer
-from stormsail.store.sqlite.connection import SqliteConnection, connect
+from stormsail.store.database import migrations, other_database, refuse_newer, refuse_other_format
+from stormsail.store.sqlite.connection import SqliteConnection, connect, sqlite_queries
 from stormsail.store.sqlite.presence import Presence
+
+if TYPE_CHECKING:
+    from stormsail.connections import Connection
 
 _BUSY = {sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL}
 _DOWN = {
@@ -22,6 +26,10 @@ _DOWN = {
     sqlite3.SQLITE_NOMEM,
 }
 
+_FORMAT = "stormsail_format"
+_TABLES = "SELECT name FROM main.sqlite_master"
+_VERSION = f"SELECT coalesce(max(version), 0) AS version FROM main.{_FORMAT}"
+
 # Closing any descriptor of a file drops all of this process's locks on it, so no engine may have one yet.
 _creating = threading.Lock()
 
@@ -31,6 +39,8 @@ def _code(error: Exception) -> int:
 
 
 class SqliteDatabase:
+    remote = False
+
     def __init__(self, url: str) -> None:
         location, _, options = url.removeprefix("sqlite://").partition("?")
         if location and (not location.startswith("/") or location == "/"):
@@ -45,6 +55,7 @@ class SqliteDatabase:
         self.url = f"sqlite:///{self.path}{options and '?'}{options}"
         self._shared = bool(options)
         self._memory: sqlite3.Connection | None = None
+        self._verified = False
         self._presence = Presence(self.path)
 
     def __str__(self) -> str:
@@ -67,42 +78,66 @@ class SqliteDatabase:
                 "in a folder that exists and can be written"
             ) from error
 
+    def verify(self) -> None:
+        try:
+            with contextlib.closing(connect(self.path, 0.25)) as sqlite:
+                refuse_other_format(self, self._version(sqlite), len(migrations("sqlite")))
+        except sqlite3.Error as error:
+            problem = (
+                f"cannot be opened as a store: {error}" if os.path.exists(self.path) else "does not exist"
+            )
+            raise StoreError(f"{self} {problem}; check the store's URL") from error
+
+    async def admit(self, connection: Connection) -> Mapping[str, str]:
+        files = await connection.execute("PRAGMA database_list") if connection.dialect == "sqlite" else []
+        if self.in_memory or not files or not _same_file(files[0]["file"], self.path):
+            raise other_database(self)
+        # On a connection of our own, since a transaction that has read can no longer wait its turn to write.
+        if not self._verified:
+            with contextlib.suppress(StoreError):
+                self.verify()
+                self._verified = True
+        if not self._verified:  # The application may hold the write lock, so only it can make the tables.
+            await connection.atomically(lambda: self._migrate_through(connection))
+        return sqlite_queries()
+
+    async def _migrate_through(self, connection: Connection) -> None:
+        tables = {row["name"] for row in await connection.execute(_TABLES)}
+        version = (await connection.execute(_VERSION))[0]["version"] if _FORMAT in tables else 0
+        for statement in _upgrade_from(self._judge(tables, version)):
+            await connection.execute(statement)
+
     def _create_private_file(self) -> None:
         # Sensitive values are stored whole. SQLite gives its other files this one's permissions.
         with _creating, contextlib.suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
     def _migrate(self, sqlite: sqlite3.Connection) -> None:
-        scripts = migrations("sqlite")
-        version = self._version(sqlite, len(scripts))
+        version = self._version(sqlite)
         sqlite.execute("PRAGMA journal_mode = WAL")
-        if version == len(scripts):
+        if version == len(migrations("sqlite")):
             return
         with sqlite:
             sqlite.execute("BEGIN IMMEDIATE")
-            # Another process may have got here first.
-            for script in scripts[self._version(sqlite, len(scripts)) :]:
-                for statement in _statements(script):
-                    sqlite.execute(statement)
-            sqlite.execute("CREATE TABLE IF NOT EXISTS stormsail_format (version INTEGER NOT NULL)")
-            sqlite.execute("DELETE FROM stormsail_format")
-            sqlite.execute("INSERT INTO stormsail_format VALUES (?)", [len(scripts)])
+            for statement in _upgrade_from(self._version(sqlite)):  # Another process may have got here first.
+                sqlite.execute(statement)
 
-    def _version(self, sqlite: sqlite3.Connection, known: int) -> int:
-        tables = {name for (name,) in sqlite.execute("SELECT name FROM sqlite_master")}
-        if "stormsail_format" in tables:
-            found: int = sqlite.execute("SELECT version FROM stormsail_format").fetchone()[0]
-            refuse_newer(self, found, known)
-            return found
-        if tables and not self._shared:
+    def _version(self, sqlite: sqlite3.Connection) -> int:
+        tables = {name for (name,) in sqlite.execute(_TABLES)}
+        return self._judge(tables, sqlite.execute(_VERSION).fetchone()[0] if _FORMAT in tables else 0)
+
+    def _judge(self, tables: Collection[str], version: int) -> int:
+        """The version, unless a file with these tables is not ours to write to."""
+        refuse_newer(self, version, len(migrations("sqlite")))
+        if tables and not version and not self._shared:
             raise StoreError(
                 f"{self} is another program's database; name a new file, or add ?shared=true to the URL "
                 "to keep Stormsail's tables beside your own"
             )
-        return 0
+        return version
 
-    def connect(self) -> SqliteConnection:
-        return SqliteConnection(self.path, self._memory)
+    def connect(self, *, read_only: bool = False) -> SqliteConnection:
+        return SqliteConnection(self.path, self._memory, read_only)
 
     def retry_delay(self, error: Exception, failures: int) -> float | None:
         if _code(error) in _BUSY:
@@ -125,6 +160,20 @@ class SqliteDatabase:
         self._presence.close()
         if self._memory is not None:
             self._memory.close()
+
+
+def _same_file(first: str, second: str) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+
+
+def _upgrade_from(version: int) -> Iterator[str]:
+    scripts = migrations("sqlite")
+    for script in scripts[version:]:
+        yield from _statements(script)
+    if version < len(scripts):
+        yield f"CREATE TABLE IF NOT EXISTS {_FORMAT} (version INTEGER NOT NULL)"
+        yield f"DELETE FROM {_FORMAT}"
+        yield f"INSERT INTO {_FORMAT} VALUES ({len(scripts)})"
 
 
 def _statements(script: str) -> Iterator[str]:

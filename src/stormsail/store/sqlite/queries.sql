@@ -2,12 +2,10 @@
 -- through, and beside a busy event loop it can take milliseconds to get it back each time.
 
 -- name: now
-SELECT CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER);
+SELECT {clock};
 
--- name: renew_lease
-INSERT INTO stormsail.workers (id, expires_at, commit_number)
-VALUES (:worker, CAST((julianday('now') - 2440587.5) * 86400000 AS INTEGER) + :lease, :commit_number)
-ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, commit_number = excluded.commit_number;
+-- name: take_turn
+-- Nothing: SQLite has only one writer at a time.
 
 -- name: fence_runs
 SELECT json_group_array(json_array(runs.id, runs.owner, runs.epoch, runs.cancelled, runs.mail)) AS packed
@@ -24,14 +22,14 @@ SELECT
     json_extract(value, '$[6]'), json_extract(value, '$[7]'), json_extract(value, '$[8]'),
     json_extract(value, '$[8]'), json_extract(value, '$[9]'), json_extract(value, '$[10]'),
     json_extract(value, '$[11]'), json_extract(value, '$[12]')
-FROM json_each(:rows);
+FROM json_each(:created);
 
 -- name: insert_entries
 INSERT INTO stormsail.log (run, position, records)
 SELECT
     (SELECT number FROM stormsail.runs AS runs WHERE runs.id = json_extract(value, '$[0]')),
     json_extract(value, '$[1]'), json_extract(value, '$[2]')
-FROM json_each(:rows);
+FROM json_each(:entries);
 
 -- name: update_runs
 UPDATE stormsail.runs AS runs SET
@@ -39,13 +37,13 @@ UPDATE stormsail.runs AS runs SET
     owner = json_extract(value, '$[3]'), wake_at = json_extract(value, '$[4]'),
     updated_at = json_extract(value, '$[5]'), problem = json_extract(value, '$[6]'),
     waits = json_extract(value, '$[7]'), answer = json_extract(value, '$[8]'), version = version + 1
-FROM json_each(:rows) WHERE runs.id = json_extract(value, '$[0]');
+FROM json_each(:updated) WHERE runs.id = json_extract(value, '$[0]');
 
 -- name: hold_keys
 -- A run that holds a key alone keeps it alone.
 INSERT INTO stormsail.locks (key, ticket, run, shared)
 SELECT json_extract(value, '$[0]'), 0, json_extract(value, '$[1]'), json_extract(value, '$[2]')
-FROM json_each(:rows) WHERE TRUE
+FROM json_each(:holds) WHERE TRUE
 ON CONFLICT (key, ticket, run) DO UPDATE SET shared = shared AND excluded.shared;
 
 -- name: keys_in_use

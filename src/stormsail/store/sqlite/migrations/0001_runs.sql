@@ -21,9 +21,11 @@ CREATE TABLE stormsail_runs (
     arguments TEXT NOT NULL
 );
 
--- Both are partial, so finished runs cost a worker nothing.
+-- All are partial, so finished runs cost a worker nothing, and nor do sagas that it does not know.
 CREATE INDEX stormsail_runs_owned ON stormsail_runs (owner) WHERE owner IS NOT NULL;
-CREATE INDEX stormsail_runs_due ON stormsail_runs (wake_at, saga) WHERE wake_at IS NOT NULL;
+CREATE INDEX stormsail_runs_due ON stormsail_runs (saga, wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX stormsail_runs_resting ON stormsail_runs (status, number) WHERE owner IS NULL AND status <> 'completed';
+CREATE INDEX stormsail_runs_finished ON stormsail_runs (updated_at) WHERE status IN ('completed', 'undone');
 
 CREATE TABLE stormsail_log (
     run INTEGER NOT NULL,
@@ -67,5 +69,7 @@ CREATE INDEX stormsail_locks_by_run ON stormsail_locks (run, ticket);
 CREATE TABLE stormsail_workers (
     id TEXT PRIMARY KEY,
     expires_at INTEGER NOT NULL,
-    commit_number INTEGER NOT NULL
+    commit_number INTEGER NOT NULL,
+    barred INTEGER NOT NULL DEFAULT 0,
+    changes INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;

@@ -1,0 +1,30 @@
+"""Django keeps a connection for each thread and tidies it around a request. A step needs the same."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def tidy_django() -> Iterator[None]:
+    """Close this thread's broken or expired connections, before and after. Without Django it does nothing."""
+    _tidy()
+    try:
+        yield
+    finally:
+        _tidy()
+
+
+def _tidy() -> None:
+    # Another thread may be halfway through importing them.
+    settings = getattr(sys.modules.get("django.conf"), "settings", None)
+    connections = getattr(sys.modules.get("django.db"), "connections", None)
+    if settings is None or connections is None or not settings.configured:
+        return
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:  # Such as a test case's, which is not the step's to end.
+            connection.queries_log.clear()
+            with contextlib.suppress(Exception):  # A step that has done its work must not fail for this.
+                connection.close_if_unusable_or_obsolete()

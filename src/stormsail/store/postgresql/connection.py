@@ -1,0 +1,154 @@
+"""One connection to a PostgreSQL store, straight or through a pooler."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import psycopg
+
+from stormsail.store.database import BlockedError, RacedError, real_time
+from stormsail.store.postgresql.statements import Statement, statement
+from stormsail.store.postgresql.wire import ServerError, Wire
+from stormsail.store.records import milliseconds
+
+_LOCK_TIMEOUT = "55P03"
+_DUPLICATE = "23505"
+_CREATING_RUNS = ("insert_runs", "try_writes")
+
+_LIVELY_SECONDS = 0.02  # Between looks for news, for a second after there was some.
+_QUIET_SECONDS = 0.08
+_UNPROMPTED_SECONDS = 1  # An operator's command may not show in the pulse.
+
+# A worker only ever looks rows up, whatever the statistics said when its plans were made.
+_PLANNER = {
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "plan_cache_mode": "force_generic_plan",
+    "jit": "off",
+}
+
+
+class PostgresConnection:
+    def __init__(self, dial: Callable[[float], psycopg.Connection[Any]], read_only: bool) -> None:
+        self._dial = dial
+        self._read_only = read_only
+        self._wire: Wire | None = None
+        self._unsent: list[Statement] = []
+        self._serving = False
+        self._settings = {"lock_timeout": "10s", "idle_in_transaction_session_timeout": "5s"}
+        self._patience = 60.0
+        self._silences = 0
+        self._held_up = False
+        self._pulse: list[Any] = []
+        self._changed_at = self._told_at = 0.0
+        self.news_interval = _LIVELY_SECONDS
+
+    def serve(self, lease: float) -> None:
+        lease_ms = milliseconds(lease)
+        self._serving = True
+        self._patience = lease / 2
+        # Half a lease, so that those who wait behind a stalled worker keep their own.
+        self._settings = _PLANNER | {
+            "application_name": f"stormsail, lease {lease_ms} ms",
+            "idle_in_transaction_session_timeout": str(lease_ms // 2 + 1),
+            "lock_timeout": str(min(250, lease_ms // 4 + 1)),
+            "statement_timeout": "0",
+            "default_transaction_isolation": "read committed",
+        }
+
+    def _open(self) -> Wire:
+        if self._wire is None or not self._wire.usable:
+            self.close()
+            wire = self._wire = Wire(self._dial(self._patience))
+            # A pooler gives a made-up process id. Behind one, no state may outlast a transaction.
+            if self._serving and self._exchange([statement("backend", {})]) == [[(wire.greeted_as,)]]:
+                self._exchange([statement("configure", {"settings": self._settings, "local": False})])
+                wire.prepares = True
+        assert self._wire is not None
+        if self._held_up:
+            self._held_up = False
+            with contextlib.suppress(ServerError):  # The role may not be allowed to.
+                self._exchange([statement("oust_stalled", {})])
+            return self._open()
+        return self._wire
+
+    def begin(self, *, writing: bool) -> None:
+        self._unsent = self._opening(self._open(), writing and not self._read_only)
+
+    def _opening(self, wire: Wire, writing: bool) -> list[Statement]:
+        opening = [statement("begin_writing" if writing else "begin_reading", {})]
+        if not wire.prepares and (writing or self._serving):
+            opening.append(statement("configure", {"settings": self._settings, "local": True}))
+        return opening
+
+    def send(self, query: str, /, **parameters: Any) -> None:
+        self._unsent.append(statement(query, parameters))
+
+    def run(self, query: str, /, **parameters: Any) -> list[Any]:
+        statements, self._unsent = self._unsent, []
+        return self._exchange([*statements, statement(query, parameters)])[-1]
+
+    def run_alone(self, query: str, /, **parameters: Any) -> list[Any]:
+        statements, self._unsent = [*self._unsent, statement(query, parameters)], []
+        wire = self._open()
+        if wire.prepares:
+            return self._exchange(statements)[-1]
+        opening = self._opening(wire, not self._read_only)
+        try:
+            return self._exchange([*opening, *statements, statement("commit", {})])[-2]
+        except Exception:
+            self.rollback()
+            raise
+
+    def commit(self) -> None:
+        self.run("commit")
+
+    def rollback(self) -> None:
+        self._unsent = []
+        if self._wire is not None and self._wire.usable and self._wire.in_transaction:
+            with contextlib.suppress(Exception):  # The connection is closed then, which rolls back too.
+                self.run("rollback")
+
+    def _exchange(self, statements: list[Statement]) -> list[list[Any]]:
+        if self._wire is None or not self._wire.usable:
+            raise psycopg.OperationalError("the connection was lost")
+        try:
+            # Longer after each silence, so that a server that is only slow is heard in the end.
+            rows = self._wire.exchange(statements, self._patience * 2 ** min(self._silences, 4))
+        except ServerError as error:
+            if error.sqlstate not in (_LOCK_TIMEOUT, _DUPLICATE):
+                self.close()  # It may be a standby now, and the next connection finds the primary.
+                raise
+            self._held_up = error.sqlstate == _LOCK_TIMEOUT
+            if error.query in _CREATING_RUNS:
+                raise (BlockedError if self._held_up else RacedError)(str(error)) from None
+            raise
+        except BaseException as error:
+            self._silences += isinstance(error, TimeoutError)
+            self.close()
+            raise
+        if statements[-1].query in ("commit", "try_writes", "pulse"):
+            self._silences = max(0, self._silences - 1)
+        return rows
+
+    def has_news(self) -> bool:
+        self.news_interval = _QUIET_SECONDS
+        before, self._pulse = self._pulse, self.run_alone("pulse")
+        now = real_time()
+        if before != self._pulse:
+            self._changed_at = now
+        if now - self._changed_at < 1:
+            self.news_interval = _LIVELY_SECONDS
+        if before == self._pulse and now - self._told_at < _UNPROMPTED_SECONDS:
+            return False
+        self._told_at = now
+        return True
+
+    def close(self) -> None:
+        if self._wire is not None:
+            self._wire.close()
+            self._wire = None

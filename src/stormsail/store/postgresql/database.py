@@ -1,0 +1,198 @@
+"""Finds, creates and migrates a PostgreSQL store."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import time
+from collections.abc import Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import PGconn, Ping
+
+from stormsail.errors import SettingError, StoreError
+from stormsail.store.database import (
+    migrations,
+    named_queries,
+    other_database,
+    real_time,
+    refuse_newer,
+    refuse_other_format,
+)
+from stormsail.store.postgresql.connection import PostgresConnection
+from stormsail.store.postgresql.wire import ServerError
+
+if TYPE_CHECKING:
+    from stormsail.connections import Connection
+
+_OPENING_SECONDS = 10  # Enough for a server that starts beside us, and soon enough to report a wrong address.
+_MIGRATION_LOCK = "SELECT pg_advisory_xact_lock(1937010546, 0)"
+
+# Lost connections, conflicts, full disks, shutdowns, I/O errors, lock and idle timeouts, and a standby.
+_PASSING = ("08", "40", "53", "57", "58", "55P03", "25P03", "25006")
+
+
+def _options(url: str) -> dict[str, Any]:
+    # libpq's own complaints quote the URL. A password that it splits wrongly ends up in the other parts.
+    with contextlib.suppress(psycopg.Error, UnicodeError):
+        options = conninfo_to_dict(url)
+        host, port, name = (str(options.get(part, "")) for part in ("host", "port", "dbname"))
+        if "\0" not in url and "@" not in host + name and re.fullmatch(r"[\d,]*", port):
+            return options
+    raise SettingError(
+        "the store URL is malformed; write postgresql://user:password@host:5432/database, with libpq's "
+        "options only, and percent-encode any @ / % or space in the password"
+    )
+
+
+class PostgresDatabase:
+    in_memory = False
+    remote = True
+
+    def __init__(self, url: str) -> None:
+        self.url = "postgresql://" + url.strip().partition("://")[2]
+        self._options = _options(self.url)
+        self._failing_since: float | None = None
+        self._identity: str | None = None  # Of the server and database, as last prepared.
+
+    def __str__(self) -> str:
+        user, host, port, name = (self._options.get(part, "") for part in ("user", "host", "port", "dbname"))
+        return f"postgresql://{user}{user and '@'}{host}{port and ':'}{port}/{name}"
+
+    def _dial(self, patience: float) -> psycopg.Connection[Any]:
+        defaults = {"connect_timeout": math.ceil(patience), "application_name": "stormsail"}
+        options: dict[str, Any] = defaults | self._options | {"client_encoding": "UTF8"}
+        return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+
+    def prepare(self) -> None:
+        began = real_time()
+        try:
+            with self._dial(_OPENING_SECONDS) as connection:
+                self._migrate(connection)
+                [(self._identity,)] = connection.execute(named_queries("postgresql")["identity"].encode())
+        except psycopg.Error as error:
+            since = self._failing_since = self._failing_since or began
+            if real_time() - since < _OPENING_SECONDS and self._may_pass(error, real_time() - since):
+                raise
+            self._failing_since = None
+            raise self._unusable(error) from None
+        self._failing_since = None
+
+    def _may_pass(self, error: psycopg.Error, failing_for: float) -> bool:
+        if error.sqlstate is not None or not isinstance(error, psycopg.OperationalError):
+            return self.retry_delay(error, 1) is not None
+        # libpq gives no code for a refused login. It is one if the server is up, and was a moment ago too.
+        if failing_for < 0.5 or re.search("too many|slots|max_client", str(error)):
+            return True
+        return PGconn.ping(psycopg.conninfo.make_conninfo(self.url, connect_timeout=2).encode()) != Ping.OK
+
+    def _unusable(self, error: psycopg.Error) -> StoreError:
+        return StoreError(
+            f"{self} cannot be opened as a store: {' '.join(str(error).split())}; check the URL, that the "
+            "server is up, and that the role may create the schema stormsail, or use it"
+        )
+
+    def verify(self) -> None:
+        try:
+            with self._dial(3) as connection:
+                refuse_other_format(self, self._version(connection), len(migrations("postgresql")))
+        except psycopg.Error as error:
+            raise self._unusable(error) from None
+
+    async def admit(self, connection: Connection) -> Mapping[str, str]:
+        if connection.dialect != "postgresql":
+            raise other_database(self)
+        queries = named_queries("postgresql")
+        [theirs] = await connection.execute(queries["identity"])
+        if theirs["identity"] != self._identity:  # Perhaps only since the server has restarted.
+            if connection.is_async:
+                import asyncio
+
+                await asyncio.to_thread(self._prepare_patiently)
+            else:
+                self._prepare_patiently()
+        if theirs["identity"] != self._identity:
+            raise other_database(self)
+        return queries
+
+    def _prepare_patiently(self) -> None:
+        while True:
+            with contextlib.suppress(psycopg.Error):  # In the end it raises StoreError instead.
+                return self.prepare()
+            time.sleep(0.1)
+
+    def _migrate(self, connection: psycopg.Connection[Any]) -> None:
+        scripts = migrations("postgresql")
+        with _transaction(connection, "REPEATABLE READ"):
+            if self._version(connection) == len(scripts):
+                return
+        with _transaction(connection, "READ COMMITTED"):
+            connection.execute(_MIGRATION_LOCK)
+            version = self._version(connection)  # Another process may have got here first.
+            if version == len(scripts):
+                return
+            if version == 0:
+                # It may have been made for a role that cannot make one, which IF NOT EXISTS would refuse.
+                if not connection.execute("SELECT FROM pg_namespace WHERE nspname = 'stormsail'").rowcount:
+                    connection.execute("CREATE SCHEMA stormsail")
+                connection.execute("CREATE TABLE stormsail.format (version integer PRIMARY KEY)")
+            for script in scripts[version:]:
+                connection.execute(script.encode())
+            connection.execute("DELETE FROM stormsail.format")
+            connection.execute("INSERT INTO stormsail.format VALUES (%s)", [len(scripts)])
+
+    def _version(self, connection: psycopg.Connection[Any]) -> int:
+        [(encoding, tables)] = connection.execute(
+            "SELECT current_setting('server_encoding'), ARRAY(SELECT relname::text FROM pg_class "
+            "WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = 'stormsail'))"
+        )
+        if encoding != "UTF8":
+            raise StoreError(f"{self} is in {encoding}, which cannot hold all text; use a UTF8 database")
+        if not tables:
+            return 0
+        found = []
+        if "format" in tables:
+            found = connection.execute("SELECT to_json(format) -> 'version' FROM stormsail.format").fetchall()
+        if len(found) != 1 or not isinstance(version := found[0][0], int):
+            raise StoreError(
+                f"{self} has a schema named stormsail that is another program's; use another database"
+            )
+        refuse_newer(self, version, len(migrations("postgresql")))
+        return version
+
+    def connect(self, *, read_only: bool = False) -> PostgresConnection:
+        return PostgresConnection(self._dial, read_only)
+
+    def retry_delay(self, error: Exception, failures: int) -> float | None:
+        if isinstance(error, ServerError | psycopg.Error) and error.sqlstate is not None:
+            passing = error.sqlstate.startswith(_PASSING)
+        else:
+            passing = isinstance(error, psycopg.OperationalError | OSError)
+        return min(0.01 * failures, 0.25) if passing else None
+
+    # A connection's end proves nothing about a worker on another machine, so only leases count here.
+
+    def announce(self, worker: str) -> None:
+        pass
+
+    def known_dead(self, workers: Collection[str]) -> list[str]:
+        return []
+
+    def tidy(self, owners: Collection[str]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _transaction(connection: psycopg.Connection[Any], isolation: str) -> Iterator[None]:
+    with connection.transaction():
+        connection.execute(
+            f"SET TRANSACTION ISOLATION LEVEL {isolation}; SET LOCAL statement_timeout = 0; "
+            "SET LOCAL lock_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '5s'".encode()
+        )
+        yield

@@ -1,0 +1,63 @@
+"""Turns a named query and Python values into what PostgreSQL's protocol takes."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stormsail.store.database import named_queries
+
+_NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
+_QUOTED_OR_PARAMETER = re.compile(r"'[^']*'|(?<!:):([a-z_]\w*)(?=(::json)?)")
+_TYPES: dict[type, int] = {bool: 16, int: 20, float: 701}  # The server infers the rest.
+_to_json = msgspec.json.Encoder().encode
+
+
+class Statement(NamedTuple):
+    query: str
+    sql: bytes
+    types: tuple[int, ...]
+    values: list[bytes | None]
+
+
+@functools.cache
+def _template(query: str) -> tuple[bytes, dict[str, bool]]:
+    """The SQL, and its parameters in order, with whether each is JSON."""
+    queries = named_queries("postgresql")
+    # `{name}` is another query, inside this one. There its writes depend on this one's verdict.
+    sql = re.sub(r"\{(\w+)\}", lambda part: queries.get(part[1], part[0]).rstrip(";"), queries[query])
+    sql = sql.replace("{allowed}", "(SELECT allowed FROM verdict)" if query == "try_writes" else "TRUE")
+    sql = re.sub(r"IN \((:\w+)\)", r"= ANY (\1)", re.sub(r"NOT IN \((:\w+)\)", r"<> ALL (\1)", sql))
+    names: dict[str, bool] = {}
+
+    def numbered(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        names.setdefault(match[1], match[2] is not None)
+        return f"${list(names).index(match[1]) + 1}"
+
+    return _QUOTED_OR_PARAMETER.sub(numbered, sql.replace("{clock}", _NOW)).encode(), names
+
+
+def statement(query: str, parameters: Mapping[str, Any]) -> Statement:
+    sql, names = _template(query)
+    types = tuple([_TYPES.get(type(parameters[name]), 0) for name in names])
+    return Statement(query, sql, types, [_text(parameters[name], json) for name, json in names.items()])
+
+
+def _text(value: object, json: bool) -> bytes | None:
+    if value is None:
+        return None
+    if json and not isinstance(value, str):
+        return _to_json(value)
+    if isinstance(value, list):
+        quoted = ['"' + str(item).replace("\\", "\\\\").replace('"', '\\"') + '"' for item in value]
+        value = "{" + ",".join(quoted) + "}"
+    text = str(value)
+    if "\0" in text:  # libpq would silently end the value there.
+        raise ValueError("PostgreSQL's text cannot hold NUL")
+    return text.encode()

@@ -1,0 +1,9 @@
+-- These run on the application's connection. A taken id raises no error, which would spoil its transaction.
+
+-- name: enqueue_run
+INSERT INTO stormsail.runs (id, saga, token, status, phase, wake_at, deadline, created_at, updated_at, arguments)
+VALUES (:id, :saga, :token, 'pending', :phase, :created_at, :deadline, :created_at, :created_at, :arguments)
+ON CONFLICT (id) DO NOTHING RETURNING number;
+
+-- name: enqueued_call
+SELECT saga, arguments FROM stormsail.runs WHERE id = :id;
