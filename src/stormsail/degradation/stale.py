@@ -110,14 +110,8 @@ class _Keeper(Fallback):
         _in_flight.set((*outer, weakref.ref(question)))
         return (question,), {}
 
-    def _question(self, args: Args, kwargs: Kwargs) -> _Question:
-        if not (args and type(args[0]) is _Question):
-            args, _ = self.begin(args, kwargs)
-        question: _Question = args[0]
-        return question
-
     def remember(self, dependency: Dependency, args: Args, kwargs: Kwargs, result: Any) -> None:
-        question = self._question(args, kwargs)
+        question = args[0]
         if question.key is None or question.built_on_stale:
             return
         key = (weakref.ref(dependency), question.key)
@@ -131,10 +125,10 @@ class _Keeper(Fallback):
             self._latest = question.key
 
     def forget(self, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
-        self.answers.drop((weakref.ref(dependency), self._question(args, kwargs).key))
+        self.answers.drop((weakref.ref(dependency), args[0].key))
 
     def recover(self, dependency: Dependency, args: Args, kwargs: Kwargs, error: Exception) -> Any:
-        question, now = self._question(args, kwargs), clock.active.monotonic()
+        question, now = args[0], clock.active.monotonic()
         answer = self.answers.get((weakref.ref(dependency), question.key), now)
         if answer is None:
             self._explain_miss(question.key)
