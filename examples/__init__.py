@@ -1,0 +1,1 @@
+"""Applications built on Stormsail's public API."""

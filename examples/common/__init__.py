@@ -1,0 +1,1 @@
+"""What the demos share: running servers as processes, and telling a story."""

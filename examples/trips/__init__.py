@@ -1,0 +1,1 @@
+"""Booking trips across three services. Start reading at sagas.py."""

@@ -1,0 +1,31 @@
+"""How a step reaches the services."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import msgspec
+
+from examples.trips.model import REFUSALS
+from stormsail import current_step
+from stormsail.isolation import step_headers
+
+
+@dataclass
+class Services:
+    """The engine's resource: one HTTP client, and each service's address."""
+
+    http: httpx.AsyncClient
+    urls: dict[str, str]
+
+
+async def call(service: str, operation: str, returns: Any = None, /, **arguments: object) -> Any:
+    services = current_step().resource(Services)
+    response = await services.http.post(
+        f"{services.urls[service]}/{operation}",
+        content=msgspec.json.encode(arguments),
+        headers=step_headers(),  # The step's key, by which the service knows a duplicate or an undo.
+    )
+    if refusal := REFUSALS.get(response.status_code):
+        raise refusal(response.json()["error"])
+    return msgspec.json.decode(response.raise_for_status().content, type=returns)

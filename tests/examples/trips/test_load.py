@@ -1,0 +1,104 @@
+"""To keep the suite quick, MongoDB and the unprotected sagas get 200 runs. TRIPS_LOAD=2000 gives them all."""
+
+import asyncio
+import os
+import random
+from collections import Counter
+from decimal import Decimal
+
+import httpx
+
+from examples.trips import sagas, unprotected
+from examples.trips.model import Trip
+from examples.trips.world import World
+from stormsail import RefusedError, RunStuckError
+
+USERS = [f"user{number}" for number in range(10)]
+FULL_LOAD = 2000
+LIGHT_LOAD = int(os.environ.get("TRIPS_LOAD", 200))
+
+
+class BadNetwork:
+    """Delivers some requests twice at once, and holds others back until all the sagas have ended.
+
+    Most of those are retried, and so turn up as duplicates. Some charges are held back on every attempt,
+    and so turn up after their own undo.
+    """
+
+    def __init__(self, world):
+        self.deliver = world.deliver
+        self.random = random.Random(4)
+        self.duplicated = 0
+        self.late = []
+        self.late_keys = set()
+        self.charges = {}
+
+    async def __call__(self, request):
+        key, luck = request.headers["Stormsail-Key"], self.random.random()
+        is_charge = request.url.path == "/charge" and request.headers["Stormsail-Undo"] == "0"
+        is_lost = is_charge and self.charges.setdefault(key, len(self.charges)) % 50 == 10
+        if is_lost or (luck < 0.03 and key not in self.late_keys):
+            self.late_keys.add(key)
+            self.late.append(request)
+            raise httpx.ReadTimeout("the request is late")
+        if luck > 0.95:
+            self.duplicated += 1
+            return (await asyncio.gather(self.deliver(request), self.deliver(request)))[1]
+        return await self.deliver(request)
+
+
+async def run_load(world, create, cancel, size):
+    """Three creates for two cancels. Gives the network, and the balances that the answers add up to."""
+    dice = random.Random(1)
+    count = size * 3 // 5
+    trips = [
+        Trip(f"t{n}", dice.choice(USERS), dice.choice(["AZ203"] * 9 + ["SK806"]), Decimal(n % 97 + 1) / 10)
+        for n in range(count)
+    ]
+    world.add_users(USERS, Decimal(count) / 3)  # Enough for about two trips in three.
+    world.add_flights(["AZ203"], capacity=count)
+    world.add_flights(["SK806"], capacity=count // 20, refundable=False)
+    world.network = network = BadNetwork(world)
+    cancels = Counter(dice.choices(trips, k=size - count))
+    succeeded = Counter()
+
+    async def attempt(engine, call, trip, sign):
+        try:
+            await engine.run(call)
+        except (RefusedError, httpx.ReadTimeout):
+            return
+        except RunStuckError:
+            assert create is unprotected.create_trip
+            return
+        succeeded[trip] += sign
+
+    async with world.engine() as engine, asyncio.TaskGroup() as group:
+        for trip in trips:
+            group.create_task(attempt(engine, create(trip), trip, 1))
+            for _ in range(cancels[trip]):
+                group.create_task(attempt(engine, cancel(trip.id), trip, -1))
+    for request in network.late:
+        await world.deliver(request)
+
+    expected = world.balances("deposited")
+    for trip, times in succeeded.items():
+        expected[trip.user] -= times * trip.price
+    return network, expected
+
+
+async def test_concurrent_creates_and_cancels_leave_exact_balances(payments_url):
+    size = LIGHT_LOAD if payments_url.startswith("mongodb") else FULL_LOAD
+    with World(payments_url) as world:
+        network, expected = await run_load(world, *sagas.SAGAS, size)
+        assert world.balances() == expected
+        assert world.problems() == []
+        states = Counter(world.states().values())
+    assert min(states["APPROVED"], states["CANCELLED"], states["REJECTED"]) > size / 100
+    assert min(network.duplicated, len(network.late)) > size / 40
+
+
+async def test_the_same_load_without_countermeasures_makes_or_loses_money(payments_url):
+    with World(payments_url) as world:
+        _, expected = await run_load(world, *unprotected.SAGAS, LIGHT_LOAD)
+        assert world.balances() != expected
+        assert world.audit()["No money made or lost"]
