@@ -1,0 +1,133 @@
+"""The real engine, on one store in memory that outlives its crashes, and all else that a search sets up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from stormsail import clock
+from stormsail.degradation import stale
+from stormsail.errors import UsageError
+from stormsail.guards import registry
+from stormsail.sagas.catalog import Catalog
+from stormsail.sagas.definitions import Call, Saga
+from stormsail.sagas.worker import Worker
+from stormsail.store.changes import NewRun
+from stormsail.store.sqlite import SqliteDatabase
+from stormsail.testing.explorer import drivers
+from stormsail.testing.explorer.clocks import EngineClock, GuardClock
+from stormsail.testing.explorer.scenario import ScenarioFunction
+from stormsail.testing.explorer.stage import HUNG_SECONDS, Stage
+
+_CONCURRENCY = 1000
+_LEASE_SECONDS = 3600
+
+
+class _LastingDatabase(SqliteDatabase):
+    def __init__(self) -> None:
+        super().__init__("sqlite:///:memory:")
+        super().prepare()
+        assert self._memory is not None
+        self._sqlite = self._memory
+        tables = self._sqlite.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        self._wipes = [f"DELETE FROM {name}" for (name,) in tables if name != "stormsail_format"]
+
+    def prepare(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def wipe(self) -> None:
+        for statement in self._wipes:
+            self._sqlite.execute(statement)
+
+    def discard(self) -> None:
+        super().close()
+
+
+class OpenCatalog(Catalog):
+    """Takes in each saga as it is first called, so that a scenario need not list those it spawns."""
+
+    def new_run(
+        self, call: Call[Any], now: float, run_id: str | None = None, deadline: float | None = None
+    ) -> NewRun:
+        self.sagas.setdefault(call.saga.name, call.saga)
+        return super().new_run(call, now, run_id, deadline)
+
+
+class _Guards:
+    """Forgets all that guards have learnt. An outage or an injected fault around the search stays."""
+
+    def __init__(self) -> None:
+        self._arranged = {}
+        for dependency in registry.dependencies():
+            snapshot, interceptor = dependency.snapshot(), dependency.intercept(None)
+            self._arranged[dependency] = snapshot.cause if snapshot.forced else None, interceptor
+
+    def reset(self) -> None:
+        for dependency in registry.dependencies():
+            dependency.reset()
+            outage, interceptor = self._arranged.get(dependency, (None, None))
+            if outage is not None:
+                dependency.force_open(outage)
+            if interceptor is not None:
+                dependency.intercept(interceptor)
+        stale.reset()
+
+
+class Rig:
+    def __init__(self, scenario: ScenarioFunction, max_moves: int) -> None:
+        self.scenario = scenario
+        self.max_moves = max_moves
+        self.stage = Stage(drivers.profile)
+        self.clock = EngineClock()
+        self.guards = _Guards()
+        self.database = _LastingDatabase()
+        self.patches = drivers.Patches(self.stage.loop)
+        self.spawned: dict[str, Saga[..., Any]] = {}
+        self.store_write: Callable[..., None]
+        self._worker: Worker | None = None
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def opened(cls, scenario: ScenarioFunction, max_moves: int) -> AsyncIterator[Rig]:
+        if isinstance(clock.active, GuardClock):
+            raise UsageError("another explore() is running in this process; await one at a time")
+        rig = cls(scenario, max_moves)
+        with contextlib.closing(rig), rig.patches, rig.stage.clock:
+            try:
+                yield rig
+            finally:
+                await rig.stop_worker()
+
+    def close(self) -> None:
+        self.guards.reset()
+        self.database.discard()
+
+    def reset(self) -> None:
+        self.database.wipe()
+        self.clock.rewind()
+        self.stage.clock.rewind()
+        self.guards.reset()
+
+    async def worker(self) -> Worker:
+        """The same one for as long as schedules end cleanly, since opening costs as much as a schedule."""
+        if self._worker is None:
+            worker = Worker(self.database, OpenCatalog(()), _CONCURRENCY, _LEASE_SECONDS, self.clock)
+            await worker.store.open()
+            self.store_write = worker.store.write
+            self._worker = worker
+            worker.start()
+        return self._worker
+
+    async def stop_worker(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker is not None:
+            draining = asyncio.create_task(worker.drain(0))
+            if (await asyncio.wait([draining], timeout=HUNG_SECONDS))[1]:
+                draining.cancel()  # A hung thread is left behind.
+                await asyncio.wait([draining])
+            await worker.store.close()

@@ -1,0 +1,116 @@
+"""What a user gives `explore` to race."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, NamedTuple
+
+from stormsail import validate
+from stormsail.errors import SettingError, UsageError
+from stormsail.sagas.definitions import Call, as_call
+from stormsail.sagas.engine import Resources
+
+
+class Signal(NamedTuple):
+    target: int  # An index into the scenario's calls.
+    name: str
+    value: object
+
+
+async def _resolved(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Scenario:
+    """Calls that run at the same time, and how to tell what they did.
+
+    `observe` returns the state that matters, as plain values. `invariant` takes that state, or nothing, and
+    returns False or fails an assertion if it is wrong. Each of `signals`, a `(call, name, value)`, and of
+    `cancels` arrives at any moment. `resources` is as for an engine, or a plain list.
+    """
+
+    def __init__(
+        self,
+        calls: Iterable[Call[Any]],
+        observe: Callable[[], Any] | None = None,
+        *,
+        invariant: Callable[..., Any] | None = None,
+        signals: Iterable[tuple[Call[Any], str, object] | tuple[Call[Any], str]] = (),
+        cancels: Iterable[Call[Any]] = (),
+        resources: Resources | list[Any] | tuple[Any, ...] = (),
+    ) -> None:
+        self.calls = [as_call(call) for call in _listed("calls", calls)]
+        if not self.calls:
+            raise SettingError("a scenario needs at least one call, as in calls=[create_trip(trip)]")
+        for name, function in (("observe", observe), ("invariant", invariant)):
+            if function is not None and not callable(function):
+                raise SettingError(f"{name} must be a function, not its result, a {type(function).__name__}")
+        if not (isinstance(resources, list | tuple) or callable(resources) or _is_manager(resources)):
+            raise SettingError(
+                f"resources must be a list, a context manager or a function that makes one, "
+                f"not a {type(resources).__name__}"
+            )
+        self.observe = observe
+        self.invariant = invariant
+        self.signals = [self._signal(signal) for signal in _listed("signals", signals)]
+        self.cancels = [self._index(call) for call in _listed("cancels", cancels)]
+        self.resources = resources
+
+    def _index(self, call: object) -> int:
+        if as_call(call) not in self.calls:
+            raise SettingError(f"{call!r} is not one of the scenario's calls; pass the very same object")
+        return self.calls.index(as_call(call))
+
+    def _signal(self, signal: Any) -> Signal:
+        if not isinstance(signal, tuple) or len(signal) not in (2, 3):
+            raise SettingError(f"a signal is a tuple of (call, name, value), not {signal!r}")
+        call, name, value = (*signal, None)[:3]
+        return Signal(self._index(call), validate.name("a signal's name", name), value)
+
+    async def state(self) -> Any:
+        """A copy, since the next schedule may change what `observe` returned."""
+        if self.observe is None:
+            return None
+        state = await _resolved(self.observe())
+        try:
+            return copy.deepcopy(state)
+        except TypeError as error:
+            raise UsageError(f"observe must return plain values, such as a dict or a list: {error}") from None
+
+    async def breach(self, state: Any) -> str | None:
+        """How the invariant is broken, if it is."""
+        if self.invariant is None:
+            return None
+        parameters = inspect.signature(self.invariant).parameters.values()
+        takes_state = any(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+        if takes_state and self.observe is None:
+            raise UsageError("this invariant takes the state, so the scenario needs an observe= as well")
+        try:
+            verdict = await _resolved(self.invariant(state) if takes_state else self.invariant())
+        except AssertionError as error:
+            return str(error) or "its assertion failed"
+        return None if verdict is None or verdict else f"it returned {verdict!r}"
+
+
+ScenarioFunction = Callable[[], Scenario | Awaitable[Scenario]]
+
+
+async def build(function: ScenarioFunction) -> Scenario:
+    scenario = await _resolved(function())
+    if not isinstance(scenario, Scenario):
+        raise UsageError(f"the scenario function must return a Scenario, not {scenario!r}")
+    return scenario
+
+
+def _is_manager(value: object) -> bool:
+    return hasattr(value, "__enter__") or hasattr(value, "__aenter__")
+
+
+def _listed(name: str, values: Any) -> Iterable[Any]:
+    if isinstance(values, Call):
+        as_call(values)
+    if not isinstance(values, Iterable):
+        raise SettingError(f"{name} must be a list, not {values!r}")
+    return values
