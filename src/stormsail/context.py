@@ -85,12 +85,14 @@ class StepContext:
         self.uses[what] = number = self.uses.get(what, 0) + 1
         return number
 
-    def nested(self, name: str) -> StepContext:
-        """The context for a step that this one calls as a plain function."""
-        identity = (*self._identity, name, str(self.occurrence(f"step:{name}")))
-        return StepContext(
-            name, self.run_id, self._born, identity, self._resources, self.attempt, self.undoing
-        )
+    def nested(self, name: str, undoing: bool) -> StepContext:
+        """The context for a step, or its undo, that this one calls as a plain function.
+
+        An undo called by an undo gets the key that its step had, so that steps can be built from steps.
+        """
+        label = name if undoing == self.undoing else f"{name}, against the flow"
+        identity = (*self._identity, label, str(self.occurrence(f"step:{label}")))
+        return StepContext(name, self.run_id, self._born, identity, self._resources, self.attempt, undoing)
 
 
 # The saga scope while a body's own code runs, else None. Guards refuse to be called there.

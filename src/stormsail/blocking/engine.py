@@ -9,6 +9,8 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from stormsail import sagas
 from stormsail.blocking.host import Host
+from stormsail.connections import adapt
+from stormsail.errors import UsageError
 from stormsail.sagas import Call, HistoryEntry
 from stormsail.sagas.definitions import as_call
 from stormsail.sagas.engine import DEFAULT_STORE, EngineOptions
@@ -62,6 +64,17 @@ class Engine:
     def run(self, call: Call[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
         as_call(call)
         return self._call(lambda engine: engine.run(call, id=id, deadline=deadline))
+
+    def enqueue(
+        self, call: Call[T], *, connection: object, id: str | None = None, deadline: Duration | None = None
+    ) -> Run[T]:
+        if adapt(connection).is_async:
+            as_call(call)
+            raise UsageError("this connection is async; use `await engine.template.enqueue(...)` with it")
+        return Run(self, self.template.enqueue(call, connection=connection, id=id, deadline=deadline).id)
+
+    def prune(self, older_than: Duration) -> int:
+        return self._call(lambda engine: engine.prune(older_than))
 
     def get(self, id: str) -> Run[Any]:
         return Run(self, self.template.get(id).id)

@@ -10,7 +10,7 @@ from stormsail.guards import Retry
 from stormsail.sagas.attempts import Attempt
 from stormsail.sagas.commands import Action, StepCall, UndoCall
 from stormsail.sagas.machine import Machine
-from stormsail.sagas.turn import Turn
+from stormsail.sagas.turn import TIME_SLACK, Turn
 from stormsail.store.records import Mail, Record, Wait, decode_value
 from stormsail.values import store_failure
 
@@ -133,7 +133,7 @@ class Actions:
             limit = wait.since + step.patience
         else:
             return planned if step.retry and wait.attempts < step.retry.attempts else None
-        return min(planned, limit) if now < limit and earliest <= limit else None
+        return min(planned, limit) if now + TIME_SLACK < limit and earliest <= limit else None
 
     def _persists(self, command: Action) -> bool:
         return isinstance(command, UndoCall) or command.step.persistent or self._machine.pivoted

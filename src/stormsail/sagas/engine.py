@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Self, TypedDict, TypeVar, Unpack, cast
 
+from stormsail import clock as clocks
 from stormsail import validate
 from stormsail.clock import Clock
 from stormsail.context import saga_body
+from stormsail.degradation import note_deferred
 from stormsail.errors import (
     CircuitOpenError,
     EngineClosedError,
@@ -20,10 +22,11 @@ from stormsail.errors import (
 )
 from stormsail.sagas.catalog import Catalog
 from stormsail.sagas.definitions import Call, Saga, as_call
-from stormsail.sagas.run import Run, within
+from stormsail.sagas.run import Enqueued, Run, within
 from stormsail.sagas.worker import Worker
-from stormsail.store import Database, database_at, locks, reads
-from stormsail.store.records import RunRow, decode_arguments
+from stormsail.store import Database, database_at, locks, outbox, reads
+from stormsail.store.changes import NewRun
+from stormsail.store.records import decode_arguments
 
 T = TypeVar("T")
 
@@ -40,6 +43,7 @@ class EngineOptions(TypedDict, total=False):
     work: bool
     lease: validate.Duration
     drain: validate.Duration
+    keep: validate.Duration | None
     clock: Clock | None
 
 
@@ -49,7 +53,8 @@ class Engine:
     `resources` is a context manager, or a function that makes one, which yields an object or a list of
     them for `current_step().resource(...)`. At most `concurrency` runs are loaded at once, and the rest
     wait in the store. With `work=False` this engine only stores runs, for others to execute. A worker that
-    falls silent for `lease` loses its runs. Closing lets runs go on for `drain`.
+    falls silent for `lease` loses its runs. Closing lets runs go on for `drain`. Finished runs are deleted
+    after `keep`, or never.
     """
 
     def __init__(
@@ -62,6 +67,7 @@ class Engine:
         work: bool = True,
         lease: validate.Duration = 7,
         drain: validate.Duration = 10,
+        keep: validate.Duration | None = None,
         clock: Clock | None = None,
     ) -> None:
         self._database = store if isinstance(store, Database) else database_at(store)
@@ -76,6 +82,7 @@ class Engine:
         self._work = work
         self._lease = validate.seconds("lease", lease)
         self._drain = validate.seconds("drain", drain, zero=True)
+        self._keep = None if keep is None else validate.seconds("keep", keep)
         self._clock = clock
         self._options = EngineOptions(
             sagas=list(self._catalog.sagas.values()),
@@ -84,6 +91,7 @@ class Engine:
             work=work,
             lease=lease,
             drain=drain,
+            keep=keep,
             clock=clock,
         )
         self._worker: Worker | None = None
@@ -121,7 +129,7 @@ class Engine:
         opened.push_async_callback(worker.store.close)
         opened.push_async_callback(worker.drain, self._drain)
         self._worker = worker
-        worker.start()
+        worker.start(self._keep if self._work else None)
 
     async def close(self) -> None:
         """Let runs go on until they end or must wait, for at most `drain`. The rest stay in the store."""
@@ -152,24 +160,59 @@ class Engine:
         """Returns once the run is stored. The same `id` with the same call is the same run."""
         call = as_call(call)
         worker = self._open_worker()
-        new = self._catalog.new_run(
+        new = self._new_run(call, id, deadline)
+        if (rejection := _rejection(call)) is not None:
+            existing = None if id is None else await worker.store.read(reads.find_run, id)
+            if existing is None:
+                raise rejection
+        elif await worker.submit(new, call):
+            _note_if_deferred(call)
+            return Run(self._open_worker, new.id)
+        else:
+            existing = await worker.store.read(reads.get_run, new.id)
+        _check_same(new.id, existing.saga, existing.arguments, call)
+        return Run(self._open_worker, new.id)
+
+    def enqueue(
+        self,
+        call: Call[T],
+        *,
+        connection: object,
+        id: str | None = None,
+        deadline: validate.Duration | None = None,
+    ) -> Enqueued[T]:
+        """Store a run in the application's own transaction, so that both commit or neither does.
+
+        Await it if the connection is async. The engine need not be open in this process.
+        """
+        call = as_call(call)
+        if saga_body.get() is not None:
+            raise UsageError("a saga's body cannot use an engine; spawn(...) the call")
+        new = self._new_run(call, id, deadline)
+        rejection = _rejection(call)
+
+        def conclude(existing: outbox.Existing) -> Enqueued[T]:
+            if existing is not None:
+                _check_same(new.id, *existing, call)
+            elif rejection is not None:
+                raise rejection
+            else:
+                _note_if_deferred(call)
+            return Enqueued(self._open_worker, new.id)
+
+        async def conclude_later(existing: Awaitable[outbox.Existing]) -> Enqueued[T]:
+            return conclude(await existing)
+
+        found = outbox.enqueue(self._database, new, connection, only_look=rejection is not None)
+        return cast(Enqueued[T], conclude_later(found)) if isinstance(found, Awaitable) else conclude(found)
+
+    def _new_run(self, call: Call[Any], id: str | None, deadline: validate.Duration | None) -> NewRun:
+        return self._catalog.new_run(
             call,
-            worker.clock.wall(),
+            (self._clock or clocks.active).wall(),
             None if id is None else validate.name("id", id),
             None if deadline is None else validate.seconds("deadline", deadline),
         )
-        try:
-            for dependency in call.saga.needs:
-                dependency.check()
-        except CircuitOpenError:
-            existing = None if id is None else await worker.store.read(reads.find_run, id)
-            if existing is None:
-                raise
-            _check_same(existing, call)
-        else:
-            if not await worker.submit(new, call):
-                _check_same(await worker.store.read(reads.get_run, new.id), call)
-        return Run(self._open_worker, new.id)
 
     async def run(
         self, call: Call[T], *, id: str | None = None, deadline: validate.Duration | None = None
@@ -180,6 +223,10 @@ class Engine:
     def get(self, id: str) -> Run[Any]:
         """A handle, made without I/O. Its methods raise RunNotFoundError if there is no such run."""
         return Run(self._open_worker, validate.name("id", id))
+
+    async def prune(self, older_than: validate.Duration) -> int:
+        """Delete the runs that finished longer ago than this, and say how many. Their ids become free."""
+        return await self._open_worker().prune(validate.seconds("older_than", older_than, zero=True))
 
     async def holders(self, key: str) -> list[str]:
         """The ids of the runs that hold a lock's key."""
@@ -215,11 +262,26 @@ async def _enter(stack: contextlib.AsyncExitStack, resources: Resources) -> list
     return list(entered) if type(entered) in (list, tuple) else [entered]
 
 
-def _check_same(existing: RunRow, call: Call[Any]) -> None:
-    if existing.saga != call.saga.name:
-        difference = f"of {existing.saga}"
-    elif not call.saga.signature.agree(decode_arguments(existing.arguments), call.arguments):
+def _rejection(call: Call[Any]) -> CircuitOpenError | None:
+    try:
+        for dependency in call.saga.needs:
+            dependency.check()
+    except CircuitOpenError as rejection:
+        return rejection
+    return None
+
+
+def _note_if_deferred(call: Call[Any]) -> None:
+    step = call.saga.only_step
+    if step is not None and step.action.via is not None and not step.action.via.available:
+        note_deferred(step.name)
+
+
+def _check_same(run_id: str, saga: str, arguments: str, call: Call[Any]) -> None:
+    if saga != call.saga.name:
+        difference = f"of {saga}"
+    elif not call.saga.signature.agree(decode_arguments(arguments), call.arguments):
         difference = "with other arguments"
     else:
         return
-    raise RunConflictError(existing.id, f"is already a run {difference}; use a new id for a new call")
+    raise RunConflictError(run_id, f"is already a run {difference}; use a new id for a new call")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stormsail.events import Channel
@@ -31,8 +30,5 @@ committed: Channel[Committed] = Channel()
 
 # Outermost first.
 interceptors: list[Interceptor] = []
-
-# Entered around each `def` step or undo that an engine runs, on the thread that runs it.
-thread_scopes: list[Callable[[], AbstractContextManager[object]]] = []
 
 open_workers: set[Worker] = set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from stormsail import validate
@@ -149,3 +149,11 @@ class Run(Generic[T]):
                     await watch.changed
 
         return await within(worker, timeout, wait, f"run {self.id!r} did not publish {name!r}")
+
+
+class Enqueued(Run[T]):
+    """Awaiting it does no harm, so that `await engine.enqueue(...)` is right on any connection."""
+
+    def __await__(self) -> Generator[Any, None, Run[T]]:
+        yield from ()
+        return self

@@ -12,10 +12,11 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from stormsail import clock, validate
+from stormsail.connections import tidy_django
 from stormsail.context import StepContext, current_step, saga_body, step_attempt
 from stormsail.errors import SettingError, UsageError
 from stormsail.guards import Dependency, Retry
-from stormsail.sagas import bridge, hooks
+from stormsail.sagas import bridge
 from stormsail.sagas.commands import StepCall
 from stormsail.sagas.signatures import Signature, stored_name
 
@@ -74,9 +75,7 @@ def _as_attempt(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def begin(*args: Any, **kwargs: Any) -> Any:
         current_step().began = True
-        with contextlib.ExitStack() as stack:
-            for scope in hooks.thread_scopes:
-                stack.enter_context(scope())
+        with tidy_django():
             return function(*args, **kwargs)
 
     async def begin_async(*args: Any, **kwargs: Any) -> Any:
@@ -93,7 +92,7 @@ def _own_context(name: str, undoing: bool) -> Iterator[None]:
         identity = (os.urandom(16).hex(),)
         inner = StepContext(name, None, clock.active.wall(), identity, _test_resources.get(), 1, undoing)
     else:
-        inner = outer.nested(name)
+        inner = outer.nested(name, undoing)
         inner.stragglers = outer.stragglers
     token = step_attempt.set(inner)
     try:

@@ -18,13 +18,14 @@ from stormsail.sagas.execution import Execution, log
 from stormsail.sagas.progress import Progress
 from stormsail.sagas.turn import TIME_SLACK, Turn
 from stormsail.sagas.watchers import Answered, Watchers
-from stormsail.store import Database, Store, leases, reads
+from stormsail.store import Database, Store, leases, pruning, reads
 from stormsail.store.changes import NewRun, Reply, Write
 from stormsail.store.records import RunRow, milliseconds
 from stormsail.store.store import resolve
 from stormsail.threads import ThreadPool
 
 _CLAIM_AT_ONCE = 250
+_PRUNE_EVERY_SECONDS = 60
 
 
 class Worker:
@@ -56,6 +57,7 @@ class Worker:
         self._backlog = False
         self._looking = False
         self._lookout: asyncio.Task[None] | None = None
+        self._pruner: asyncio.Task[None] | None = None
         self._timer: clock.Timer | None = None
         self._drained = asyncio.Event()
 
@@ -68,10 +70,12 @@ class Worker:
         """Nothing will happen until an attempt ends, time passes or a caller acts."""
         return self.store.idle and not (self._scheduled or self._looking or self._news.is_set())
 
-    def start(self) -> None:
+    def start(self, keep: float | None) -> None:
         unload_bodies_at_exit()
         hooks.open_workers.add(self)
         self._lookout = self.loop.create_task(self._keep_looking(), context=self._context.copy())
+        if keep is not None:
+            self._pruner = self.loop.create_task(self._keep_pruning(keep), context=self._context.copy())
         self.look_soon()
 
     async def drain(self, seconds: float) -> None:
@@ -95,9 +99,9 @@ class Worker:
             self.watchers.close()
             if self._timer is not None:
                 self._timer.cancel()
-            if self._lookout is not None:
-                self._lookout.cancel()
-                await asyncio.wait([self._lookout])
+            for task in filter(None, (self._lookout, self._pruner)):
+                task.cancel()
+                await asyncio.wait([task])
 
     def _stop_all(self) -> None:
         self.store.stop_waiting_soon()
@@ -179,6 +183,20 @@ class Worker:
             log.error("Run %r of %s is stuck and needs a person; its history says why", run.id, run.saga)
         if state.wake_at is not None or (turn.write.unlock and self.watchers.keys):
             self.look_soon()
+
+    async def prune(self, age: float) -> int:
+        before, total = milliseconds(self.clock.wall() - age), 0
+        while (deleted := await self.store.change(pruning.prune_some, before)) == pruning.BATCH:
+            total += deleted
+        return total + deleted
+
+    async def _keep_pruning(self, age: float) -> None:
+        while True:
+            try:
+                await self.prune(age)
+            except StormsailError:
+                log.exception("This worker could not prune its store, and will try again")
+            await self.clock.sleep(_PRUNE_EVERY_SECONDS)
 
     def look_soon(self) -> None:
         self._news.set()

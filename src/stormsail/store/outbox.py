@@ -18,18 +18,20 @@ Existing = tuple[str, str] | None
 
 
 def enqueue(
-    database: Database, new_run: NewRun, connection: object
+    database: Database, new_run: NewRun, connection: object, *, only_look: bool = False
 ) -> Existing | Coroutine[Any, Any, Existing]:
     """None, or the saga and arguments of the run that has this id. Await it on an async connection."""
     adapted = adapt(connection)
-    enqueuing = _enqueue(database, new_run, adapted)
+    enqueuing = _enqueue(database, new_run, adapted, only_look)
     return enqueuing if adapted.is_async else run_sync(enqueuing)
 
 
-async def _enqueue(database: Database, new_run: NewRun, connection: Connection) -> Existing:
+async def _enqueue(database: Database, new_run: NewRun, connection: Connection, only_look: bool) -> Existing:
     queries = await database.admit(connection)
     fields = msgspec.structs.asdict(new_run)
-    while not await connection.execute(queries["enqueue_run"], fields):
+    while only_look or not await connection.execute(queries["enqueue_run"], fields):
         for row in await connection.execute(queries["enqueued_call"], fields):  # Unless it was just pruned.
             return row["saga"], row["arguments"]
+        if only_look:
+            break
     return None
