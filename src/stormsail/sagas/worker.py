@@ -70,7 +70,7 @@ class Worker:
         """Nothing will happen until an attempt ends, time passes or a caller acts."""
         return self.store.idle and not (self._scheduled or self._looking or self._news.is_set())
 
-    def start(self, keep: float | None) -> None:
+    def start(self, keep: float | None = None) -> None:
         unload_bodies_at_exit()
         hooks.open_workers.add(self)
         self._lookout = self.loop.create_task(self._keep_looking(), context=self._context.copy())
