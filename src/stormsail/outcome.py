@@ -35,9 +35,13 @@ def classify(error: BaseException, refusals: tuple[type[BaseException], ...] = (
         return Outcome.UNKNOWN if getattr(error, "_escaped", False) else Outcome.NOT_SENT
     if isinstance(error, (RefusedError, *refusals)):
         return Outcome.REFUSED
-    if isinstance(error, NotSentError) or _never_connected(error):
+    if isinstance(error, NotSentError):
         return Outcome.NOT_SENT
-    status = _error_status(error)
+    if getattr(error, "__dict__", {}).get("_escaped"):
+        return Outcome.UNKNOWN
+    status = error_status(error)
+    if _never_connected(error) or status == 429:
+        return Outcome.UNKNOWN if _redirected(error) else Outcome.NOT_SENT
     return Outcome.UNKNOWN if status is None else classify_status(status)
 
 
@@ -50,9 +54,9 @@ def classify_status(status: int) -> Outcome:
     return Outcome.REFUSED if status < 500 and status != 408 else Outcome.UNKNOWN
 
 
-def mark_escaped(rejection: RejectedError) -> None:
-    """The rejection left a guarded function that had begun, so it no longer proves that nothing was sent."""
-    vars(rejection)["_escaped"] = True
+def mark_escaped(error: Exception) -> None:
+    """The error left a call that may have taken effect, so it no longer proves that nothing was sent."""
+    vars(error)["_escaped"] = True
 
 
 def retry_after(error: BaseException) -> float | None:
@@ -92,7 +96,25 @@ def _never_connected(error: BaseException) -> bool:
     return False
 
 
-def _error_status(error: BaseException) -> int | None:
+def _redirected(error: BaseException) -> bool:
+    """Whether an earlier hop of the same request was answered, and so may have taken effect."""
+    if any(_hops(_attribute(holder, "history")) for holder in (error, _attribute(error, "response"))):
+        return True
+    # httpx's connect errors do not say. Only the frame that followed the redirects knows.
+    trace = error.__traceback__
+    while trace is not None:
+        frame = trace.tb_frame
+        if frame.f_code.co_name == "_send_handling_redirects" and _hops(frame.f_locals.get("history")):
+            return True
+        trace = trace.tb_next
+    return False
+
+
+def _hops(history: object) -> int:
+    return len(history) if isinstance(history, list | tuple) else 0
+
+
+def error_status(error: BaseException) -> int | None:
     response = _attribute(error, "response")
     for holder, name in (
         (error, "status_code"),

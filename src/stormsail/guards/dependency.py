@@ -56,6 +56,7 @@ class Dependency:
         self._meters: dict[object, Meter] = {}
         self._interceptor: Interceptor | None = None
         self._shared: Shared | None = None
+        self._has_client = False
         self._lock = threading.RLock()
         self._parts = Parts(name, self._listeners)
         self._rebuild()
@@ -184,6 +185,12 @@ class Dependency:
         """Take a state that another process reached. An operator's or maintenance's hold here stays."""
         self._parts.circuit.adopt(State(state), cause, retry_after)
 
+    def expect_requests(self) -> None:
+        """For a client's adapter: from now on, every guarded function tells the requests inside it."""
+        with self._lock:
+            self._has_client = True
+            self._rebuild()
+
     def _update_meters(self) -> None:
         new = {}
         for key, observer in registry.observers.copy().items():
@@ -201,7 +208,9 @@ class Dependency:
     def _rebuild(self) -> None:
         self._parts.configure(self._settings)
         meters = tuple(self._meters.values())
-        self._gate = Gate(self.name, self._settings, self._parts, meters, self._interceptor, self._shared)
+        gate = Gate(self.name, self._settings, self._parts, meters, self._interceptor, self._shared)
+        gate.breaker_only &= not self._has_client
+        self._gate = gate
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()

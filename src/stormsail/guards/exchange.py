@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from stormsail import clock, context, events
 from stormsail.errors import UnavailableError
-from stormsail.guards import deadlines
+from stormsail.guards import deadlines, enclosing
 from stormsail.guards.circuit import Phase
 from stormsail.guards.errors import DeadlineError, FailedResultError
 from stormsail.guards.gate import Gate
@@ -106,6 +106,7 @@ class Exchange(Generic[R]):
     idempotent = False  # May be repeated after an unknown outcome.
     repeatable = True  # May be sent again at all. Read after each failure.
     default_timeout: float | None = None  # For a dependency that has none.
+    joins_enclosing = False  # Inside a function that the same dependency guards, be part of its attempt.
 
     def send(self, attempt: Attempt) -> Any:
         raise NotImplementedError
@@ -143,6 +144,8 @@ class Exchange(Generic[R]):
         try:
             while True:
                 gate = dependency._gate
+                if self.joins_enclosing and enclosing.current.get() is not None:
+                    gate = enclosing.gate_inside(gate)
                 try:
                     ticket = gate.admit(clock.active.monotonic(), not failures)
                     ticket = ticket or await gate.queue(waits, not failures)

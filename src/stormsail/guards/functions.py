@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from stormsail import clock, context
 from stormsail.errors import CircuitOpenError, UnavailableError
-from stormsail.guards import deadlines
+from stormsail.guards import deadlines, enclosing
 from stormsail.guards.circuit import probing
 from stormsail.guards.errors import FailedResultError
 from stormsail.guards.guard import Guard, Pick
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 
 _saga_body = context.saga_body.get
 _deadline = deadlines.current.get
+_enclosing = enclosing.current.get
+_enter = enclosing.current.set
+_leave = enclosing.current.reset
 
 
 def wrap(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
@@ -111,6 +114,8 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 probing.set(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             job = None
+            mark: enclosing.Mark = [gate, timeout, _enclosing()]
+            token = _enter(mark)
             try:
                 if timeout is None and gate.interceptor is None:
                     result = guard.function(*args, **kwargs)
@@ -130,17 +135,23 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 ):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                ending = gate.fail(ticket, started, error, release=not (job and job.straggling))
+                verdict = enclosing.leave(mark, token, error)
+                ending = gate.fail(ticket, started, error, verdict, release=not (job and job.straggling))
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
                         guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
+                mark[0] = None
+                _leave(token)
                 if type(result) is CoroutineType:
                     gate.abandon(ticket)
                     raise guard.returned_coroutine(result)
-                gate.succeed(ticket, started)
+                if len(mark) == 3:
+                    gate.succeed(ticket, started)
+                else:
+                    enclosing.succeed(mark, gate, ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
                 failure = None
@@ -185,6 +196,8 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
             work = guard.function
             if gate.interceptor is not None:
                 work = partial(_intercepted, gate.interceptor.around_async, work)
+            mark: enclosing.Mark = [gate, timeout, _enclosing()]
+            token = _enter(mark)
             try:
                 if timeout is None and _deadline() is None:
                     result = await work(*args, **kwargs)
@@ -194,14 +207,19 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 if guard.fails_if is not None and guard.fails_if(result):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                ending = gate.fail(ticket, started, error)
+                ending = gate.fail(ticket, started, error, enclosing.leave(mark, token, error))
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
                         guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
-                gate.succeed(ticket, started)
+                mark[0] = None
+                _leave(token)
+                if len(mark) == 3:
+                    gate.succeed(ticket, started)
+                else:
+                    enclosing.succeed(mark, gate, ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
                 failure = None

@@ -69,13 +69,13 @@ class Gate(Admission):
             self.release()
         if not isinstance(error, Exception):
             self.circuit.abandon(ticket)
-            _put_step_in_doubt()
+            put_step_in_doubt()
             return None
         if isinstance(error, RejectedError):
             outcome.mark_escaped(error)
         ending = self.outcome_of(error, ending)
         if ending is Outcome.UNKNOWN or isinstance(error, CallTimeoutError):
-            _put_step_in_doubt()
+            put_step_in_doubt()
         seconds = clock.active.monotonic() - started if self._timed else 0.0
         answered = ending in (Outcome.OK, Outcome.REFUSED)
         if isinstance(error, RejectedError | DeadlineError):
@@ -130,7 +130,7 @@ class Gate(Admission):
                 events.log_ignored(meter.call)
 
 
-def _put_step_in_doubt() -> None:
+def put_step_in_doubt() -> None:
     step = context.step_attempt.get()
     if step is not None:
         step.in_doubt = True

@@ -7,14 +7,14 @@ fallback, and the timeout applies to each item, not to the time that the reader 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
 from stormsail import clock, events
-from stormsail.guards import deadlines
+from stormsail.guards import deadlines, enclosing
 from stormsail.guards.circuit import probing
 from stormsail.guards.exchange import Attempt, Exchange
 from stormsail.guards.gate import Gate
@@ -47,7 +47,9 @@ class _Stream(Exchange[Step]):
         attempt.keep_open()
         self.attempt = attempt
         self.generator = generator = self.guard.function(*self.args, **self.kwargs)
+        self.mark: enclosing.Mark = [None, self.guard.timeout_under(attempt.gate), enclosing.current.get()]
         self.variables = copy_context()
+        self.variables.run(enclosing.current.set, self.mark)
         interceptor = attempt.gate.interceptor
         if waits is ON_THREAD:
             first = partial(_resume, generator.send, None)
@@ -63,14 +65,15 @@ class _Stream(Exchange[Step]):
         attempt, gate = self.attempt, self.attempt.gate
         timeout = self.guard.timeout_under(gate)
         if timeout is None:
-            with self._probing():
+            with self._probing(), self._enclosing():
                 return work()
         # One context for all items, as the generator would have had on the reader's thread.
         if attempt.ticket.probe_of is not None:
             self.variables.run(probing.set, attempt.ticket)
         job = Job(partial(_close_late, self.generator, gate))
         try:
-            step: Step = job.run(gate.pool, gate.name, timeout, self.variables, work)
+            with self._enclosing():
+                step: Step = job.run(gate.pool, gate.name, timeout, self.variables, work)
             return step
         finally:
             attempt.keeps_slot = job.straggling
@@ -81,6 +84,7 @@ class _Stream(Exchange[Step]):
         timed = timeout is not None or deadlines.current.get() is not None
         with (
             self._probing(),
+            self._enclosing(),
             gate.watchdogs.watch(timeout, clock.active.monotonic()) if timed else nullcontext(),
         ):
             step: Step = await work()
@@ -92,6 +96,17 @@ class _Stream(Exchange[Step]):
         else:
             self.variables.run(self.generator.close)
         return True, None
+
+    @contextmanager
+    def _enclosing(self) -> Iterator[None]:
+        self.mark[0] = self.attempt.gate
+        token = enclosing.current.set(self.mark)
+        try:
+            yield
+        finally:
+            self.mark[0] = None
+            with suppress(ValueError):  # The garbage collector closes a dropped coroutine from any context.
+                enclosing.current.reset(token)
 
     def _probing(self) -> AbstractContextManager[None]:
         return nullcontext() if self.attempt.ticket.probe_of is None else _as_probe(self.attempt)

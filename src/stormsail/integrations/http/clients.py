@@ -38,6 +38,8 @@ def guard_client(
             routes = Routes(dependency, own_service, module.base_url(client))
             module.install(client, routes, library)
             vars(client)["_stormsail_routes"] = routes
+            if isinstance(dependency, Dependency):
+                dependency.expect_requests()
             return client
     raise UsageError(
         "guard_client takes an httpx or httpx2 Client or AsyncClient, a requests.Session or an"

@@ -108,6 +108,7 @@ class _Httpx(Request):
     def call(self) -> Any:
         if self._start is not None:
             self._file.seek(self._start)
+            self._request.stream._is_stream_consumed = False
         return self._client_send(self._request, **self._options)
 
     def can_resend_body(self) -> bool:

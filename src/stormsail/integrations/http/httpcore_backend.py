@@ -85,7 +85,7 @@ class _AsyncBackend(_Backend):
         timeout = _cut(timeout, self._core.ConnectTimeout)
         request = sending()
         # A backend of the application's own may check or map names, so it must see them.
-        stock = type(self._inner).__module__.startswith(f"{self._core.__name__}._backends.a")
+        stock = type(self._inner) in (self._core._backends.auto.AutoBackend, self._core.AnyIOBackend)
         if request is None or not stock or _is_address(host):
             return _AsyncStream(await self._inner.connect_tcp(host, port, timeout, **options), self._core)
         try:

@@ -40,6 +40,7 @@ class Request(Exchange[Any]):
     """An adapter's subclass knows its library's objects, and decides nothing."""
 
     default_timeout: float | None = DEFAULT_TIMEOUT
+    joins_enclosing = True
     in_flight = False
     hops = 0
     ends = math.inf
@@ -148,11 +149,11 @@ class Request(Exchange[Any]):
             return
         verdict = self._judged(Outcome.NOT_SENT if self.never_connected(error) else self.read_error(error))
         self._verdict = verdict
-        if verdict is Outcome.NOT_SENT and outcome._error_status(error) == 429:
+        if verdict is Outcome.NOT_SENT and outcome.error_status(error) == 429:
             seconds = outcome.retry_after(error)
             self.dependency().hold_back(DEFAULT_HOLD if seconds is None else seconds)
         if self.may_have_acted and verdict is not Outcome.REFUSED:
-            outcome.mark_escaped(error)  # type: ignore[arg-type]  # Or a guard further out would go by its class.
+            outcome.mark_escaped(error)  # Or a guard further out would go by its class.
 
     def read_error(self, error: Exception) -> Outcome:
         """An error from after the connection was made: a raise_for_status hook's, or a broken exchange."""

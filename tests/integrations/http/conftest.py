@@ -1,0 +1,88 @@
+import socket
+
+import pytest
+
+from stormsail import context
+from stormsail.guards import observe
+from stormsail.testing import FakeClock
+from tests.integrations.http.wire import DRIVERS, Dns, Server
+
+
+@pytest.fixture(autouse=True)
+def dns(monkeypatch):
+    fake = Dns()
+    monkeypatch.setattr(socket, "getaddrinfo", fake)
+    yield fake
+    fake.go_on.set()
+
+
+@pytest.fixture
+def server():
+    with Server() as started:
+        yield started
+
+
+@pytest.fixture
+def other_server():
+    with Server() as started:
+        yield started
+
+
+@pytest.fixture
+def closed_url():
+    with socket.socket() as held:  # Bound and not listening, so that nothing else can take the port.
+        held.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(params=DRIVERS, ids=lambda driver: driver.__name__)
+def driver(request):
+    return request.param
+
+
+@pytest.fixture
+async def guarded(driver):
+    made = []
+
+    def make(*args, **options):
+        made.append(driver(*args, **options))
+        return made[-1]
+
+    yield make
+    for client in made:
+        await client.close()
+
+
+class _NoWaiting(FakeClock):
+    async def sleep(self, delay):
+        self.advance(delay)
+
+
+@pytest.fixture
+def clock():
+    with _NoWaiting(wall=1_800_000_000) as fake:
+        yield fake
+
+
+@pytest.fixture
+def outcomes():
+    heard = []
+
+    class Meter:
+        def call(self, outcome, seconds):
+            heard.append(outcome)
+
+        def rejection(self, reason):
+            heard.append(reason)
+
+    stop = observe(lambda dependency: Meter())
+    yield heard
+    stop()
+
+
+@pytest.fixture
+def step():
+    attempt = context.StepContext("charge", "run", 0.0, ("run",))
+    token = context.step_attempt.set(attempt)
+    yield attempt
+    context.step_attempt.reset(token)

@@ -1,0 +1,81 @@
+import subprocess
+import sys
+
+import httpx
+import httpx2
+import pytest
+import requests
+
+from stormsail import Bulkhead, Dependency, SettingError, UsageError
+from stormsail.integrations.http import guard_client
+from tests.integrations.http.wire import stall_body
+
+
+@pytest.mark.parametrize(
+    ("client", "dependency", "own_service", "error", "says"),
+    [
+        (requests.Session, Dependency("api"), False, UsageError, "call it to make one"),
+        (requests, Dependency("api"), False, UsageError, "requests.Session"),
+        (requests.Session(), "api", False, SettingError, "needs a Dependency"),
+        (requests.Session(), Dependency("api"), True, SettingError, "name the service"),
+        (requests.Session(), Dependency("api"), "payments:8000", SettingError, "URLs like"),
+        (requests.Session(), Dependency("api"), ["http://payments:port"], SettingError, "URLs like"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(client, dependency, own_service, error, says):
+    with pytest.raises(error, match=says):
+        guard_client(client, dependency, own_service=own_service)
+
+
+def test_a_client_is_guarded_only_once():
+    session = guard_client(requests.Session(), Dependency("api"))
+    with pytest.raises(UsageError, match="guarded already"):
+        guard_client(session, Dependency("other"))
+
+
+def echo_client(library, **options):
+    def echo(request):
+        return library.Response(200, json={"timeout": request.extensions["timeout"], **request.headers})
+
+    return library.Client(transport=library.MockTransport(echo), **options)
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2])
+@pytest.mark.parametrize(("options", "seconds"), [({}, 10), ({"timeout": 5.0}, 5), ({"timeout": 60}, 60)])
+def test_only_the_librarys_default_timeout_is_replaced(library, options, seconds):
+    client = guard_client(echo_client(library, **options), Dependency("api"))
+    assert client.get("http://api.test").json()["timeout"]["read"] == seconds
+
+
+@pytest.mark.parametrize(
+    ("url", "carried"),
+    [
+        ("/charges", True),
+        ("https://PAY.test:443/other", True),
+        ("http://pay.test/charges", False),
+        ("https://pay.test:8443/charges", False),
+        ("https://pay.test@other.test/", False),
+    ],
+)
+def test_own_service_is_the_base_urls_scheme_host_and_port(step, url, carried):
+    client = echo_client(httpx, base_url="https://pay.test/v1")
+    guard_client(client, Dependency("api"), own_service=True)
+    assert ("stormsail-key" in client.post(url).json()) == carried
+
+
+def test_a_streamed_response_that_is_dropped_frees_its_slot(server):
+    server.play(stall_body)
+    api = Dependency("api", bulkhead=Bulkhead(1))
+    with guard_client(requests.Session(), api) as session:
+        session.trust_env = False
+        response = session.get(server.url, stream=True)
+        assert api.snapshot().slots_in_use == 1
+        del response
+        assert api.snapshot().slots_in_use == 0
+
+
+def test_importing_the_adapters_loads_no_client():
+    code = (
+        "import sys, stormsail.integrations.http; print({'httpx', 'requests', 'aiohttp'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,248 @@
+"""What every client does, whichever library it is from."""
+
+import contextlib
+import io
+from email.utils import formatdate
+
+import pytest
+
+from stormsail import (
+    Breaker,
+    Bulkhead,
+    BulkheadFullError,
+    CircuitOpenError,
+    Dependency,
+    PerKey,
+    RateLimitedError,
+    Retry,
+)
+from stormsail.isolation import step_headers
+from tests.integrations.http.wire import DRIVERS, cut_body, drop, garbage, reply, stall_body
+
+KEYED = {"idempotency-key": "k1"}
+
+
+def retrying(**options):
+    return Dependency("api", retry=Retry(3, jitter=False), **options)
+
+
+@pytest.mark.parametrize(
+    ("status", "outcome"),
+    [(200, "ok"), (402, "refused"), (408, "unknown"), (429, "not_sent"), (503, "unknown")],
+)
+async def test_a_status_is_classified_and_its_response_returned(
+    guarded, server, outcomes, step, status, outcome
+):
+    server.play(reply(status, b"why"))
+    assert await guarded(Dependency("api")).post(server.url) == (status, b"why")
+    assert outcomes == [outcome]
+    assert step.in_doubt == (outcome == "unknown")
+
+
+@pytest.mark.parametrize("fault", [drop, cut_body, garbage], ids=["drop", "cut_body", "garbage"])
+async def test_a_broken_answer_is_unknown_and_its_post_not_repeated(guarded, server, outcomes, step, fault):
+    server.play(fault)
+    client = guarded(retrying())
+    with pytest.raises(client.errors):
+        await client.post(server.url, body=b"pay")
+    assert (outcomes, len(server.seen), step.in_doubt) == (["unknown"], 1, True)
+
+
+async def test_a_refused_connection_is_not_sent_so_a_post_is_retried(
+    guarded, closed_url, outcomes, step, clock
+):
+    client = guarded(retrying())
+    with pytest.raises(client.errors):
+        await client.post(closed_url, body=b"pay")
+    assert (outcomes, step.in_doubt) == (["not_sent"] * 3, False)
+
+
+async def test_the_fifth_failure_opens_the_breaker_and_a_probe_closes_it(guarded, server, clock):
+    api = Dependency("api")
+    client = guarded(api)
+    server.play(*[500] * 5, 200)
+    assert [(await client.get(server.url)).status for _ in range(5)] == [500] * 5
+    with pytest.raises(CircuitOpenError):
+        await client.get(server.url)
+    clock.advance(31)
+    assert (await client.get(server.url)).status == 200
+    assert (api.state, len(server.seen)) == ("closed", 6)
+
+
+async def test_a_malformed_request_counts_as_nothing(guarded, server, outcomes, step):
+    api = retrying(bulkhead=Bulkhead(1))
+    client = guarded(api)
+    with pytest.raises(client.malformed):
+        await client.get(server.url.replace("http", "ftp"))
+    assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == ([], False, 0)
+
+
+@pytest.mark.parametrize(
+    ("method", "headers", "sent"),
+    [
+        ("GET", {}, 3),
+        ("PUT", {}, 3),
+        ("PATCH", {}, 1),
+        ("POST", {"Idempotency-Key": ""}, 1),
+        ("POST", KEYED, 3),
+    ],
+)
+async def test_only_idempotent_or_keyed_requests_follow_an_unknown_outcome(
+    guarded, server, clock, method, headers, sent
+):
+    server.play(reply(503, b"down"))
+    assert await guarded(retrying()).request(method, server.url, headers=headers) == (503, b"down")
+    assert len(server.seen) == sent
+
+
+async def test_a_retried_post_sends_the_same_bytes(guarded, server, clock):
+    order = {"dish": "فلافل"}
+
+    def fail_while_the_order_changes(handler):
+        order["dish"] = "other"
+        reply(500)(handler)
+
+    server.play(fail_while_the_order_changes, drop, 201)
+    assert (await guarded(retrying()).post(server.url, json=order, headers=KEYED)).status == 201
+    first, *others = [(seen.body, seen.headers["Content-Type"]) for seen in server.seen]
+    assert others == [first] * 2
+    assert first[0].startswith(b'{"dish"') and first[1] == "application/json"
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_body_that_cannot_be_read_twice_is_sent_once(guarded, server, clock, status):
+    async def chunks():
+        yield b"once"
+
+    server.play(status, 200)
+    client = guarded(retrying())
+    body = chunks() if client.is_async else iter([b"once"])
+    assert (await client.request("PUT", server.url, body=body)).status == status
+    assert [seen.body for seen in server.seen] == [b"once"]
+
+
+@pytest.mark.parametrize("driver", [d for d in DRIVERS if not d.is_async])
+async def test_a_file_is_rewound_for_a_retry(guarded, server, clock):
+    server.play(503, 200, 503, 200)
+    client = guarded(retrying())
+    await client.request("PUT", server.url, body=io.BytesIO(b"report"))
+    await client.request("PUT", server.url, files={"file": io.BytesIO(b"report")})
+    plain, plain_again, form, form_again = (seen.body for seen in server.seen)
+    assert plain == plain_again == b"report"
+    assert form == form_again and b"report" in form
+
+
+@pytest.mark.parametrize("header", ["7", formatdate(1_800_000_007, usegmt=True)])
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_retry_waits_for_retry_after(guarded, server, clock, header, status):
+    server.play(reply(status, Retry_After=header), 200)
+    started = clock.monotonic()
+    assert (await guarded(retrying()).get(server.url)).status == 200
+    assert clock.monotonic() - started == pytest.approx(7)
+
+
+@pytest.mark.parametrize("raising", [False, True], ids=["returned", "raised"])
+@pytest.mark.parametrize(("headers", "seconds"), [({"Retry_After": 20}, 20), ({}, 1)])
+async def test_a_429_holds_back_the_whole_dependency(guarded, server, clock, raising, headers, seconds):
+    api = Dependency("api")
+    client = guarded(api, raising=raising)
+    server.play(reply(429, **headers), 200)
+    with pytest.raises(client.status_error) if raising else contextlib.nullcontext():
+        await client.post(server.url)
+    with pytest.raises(RateLimitedError) as caught:
+        api.guard(lambda: None)()
+    assert caught.value.retry_after == pytest.approx(seconds)
+    clock.advance(seconds)
+    assert (await client.post(server.url)).status == 200
+
+
+async def test_a_status_raised_by_the_client_is_classified_by_that_status(guarded, server, outcomes, clock):
+    server.play(500, 404)
+    client = guarded(retrying(), raising=True)
+    with pytest.raises(client.status_error):
+        await client.get(server.url)
+    assert outcomes == ["unknown", "refused"]
+
+
+async def test_a_failure_on_a_redirects_second_hop_is_unknown(guarded, server, closed_url, outcomes, step):
+    server.play(reply(303, Location=closed_url))
+    client = guarded(retrying())
+    with pytest.raises(client.errors):
+        await client.post(server.url, body=b"pay")
+    assert (outcomes, len(server.seen), step.in_doubt) == (["unknown"], 1, True)
+
+
+async def test_a_429_on_a_redirects_second_hop_does_not_repeat_the_post(guarded, server, outcomes):
+    server.play(reply(303, Location="/receipt"), 429)
+    assert (await guarded(retrying(bulkhead=Bulkhead(1))).post(server.url, body=b"pay")).status == 429
+    assert (outcomes, [seen.method for seen in server.seen]) == (["unknown"], ["POST", "GET"])
+
+
+async def test_a_stream_holds_its_slot_until_it_is_read(guarded, server, outcomes):
+    server.play(stall_body, 200)
+    client = guarded(Dependency("api", bulkhead=Bulkhead(1)))
+    response = await client.open(server.url)
+    with pytest.raises(BulkheadFullError):
+        await client.get(server.url)
+    server.go_on.set()
+    assert await client.read(response) == b"abcd"
+    await client.get(server.url)
+    assert outcomes == ["bulkhead_full", "ok", "ok"]
+
+
+async def test_a_stream_that_is_closed_early_frees_its_slot(guarded, server, outcomes):
+    server.play(stall_body)
+    api = Dependency("api", bulkhead=Bulkhead(1))
+    client = guarded(api)
+    response = await client.open(server.url)
+    await client.close(response)
+    assert (outcomes, api.snapshot().slots_in_use) == (["ok"], 0)
+
+
+async def test_each_host_has_its_own_breaker(guarded, server, other_server):
+    hosts = PerKey("hooks", breaker=Breaker(failures=1))
+    client = guarded(hosts)
+    server.play(500)
+    await client.get(server.url)
+    with pytest.raises(CircuitOpenError):
+        await client.get(f"{server.url}/another/path")
+    assert (await client.get(other_server.url)).status == 200
+    assert hosts[f"127.0.0.1:{server.port}"].state == "open"
+
+
+async def test_the_hosts_remembered_are_bounded(guarded):
+    hosts = PerKey("hooks", max_keys=3)
+    client = guarded(hosts)
+    for number in range(8):
+        with pytest.raises(client.errors):
+            await client.get(f"http://missing{number}.test")
+    assert len(hosts) == 3
+
+
+def carried(seen):
+    return {name: value for name, value in seen.headers.items() if name.startswith("Stormsail")}
+
+
+async def test_only_ones_own_service_gets_the_steps_headers(guarded, server, other_server, step):
+    client = guarded(Dependency("api"), own_service=server.url)
+    await client.post(server.url)
+    await client.post(other_server.url)
+    await guarded(Dependency("unmarked")).post(server.url)
+    assert [carried(seen) for seen in server.seen + other_server.seen] == [step_headers(), {}, {}]
+    assert step_headers()["Stormsail-Key"] == step.key
+
+
+async def test_the_steps_headers_follow_a_redirect_only_within_the_service(
+    guarded, server, other_server, step
+):
+    server.play(reply(307, Location="/moved"), reply(307, Location=other_server.url))
+    await guarded(Dependency("api"), own_service=server.url).post(server.url, body=b"pay")
+    assert [carried(seen) for seen in server.seen + other_server.seen] == [step_headers()] * 2 + [{}]
+
+
+async def test_a_third_party_cannot_redirect_the_steps_headers_onto_a_request(
+    guarded, server, other_server, step
+):
+    other_server.play(reply(307, Location=server.url))
+    await guarded(Dependency("api"), own_service=server.url).post(other_server.url, body=b"pay")
+    assert [carried(seen) for seen in server.seen] == [{}]

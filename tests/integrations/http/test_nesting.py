@@ -1,0 +1,183 @@
+"""A guarded client inside a guarded function or a step."""
+
+import asyncio
+import contextlib
+
+import httpx
+import pytest
+
+from stormsail import (
+    Breaker,
+    Bulkhead,
+    BulkheadFullError,
+    Dependency,
+    Engine,
+    RateLimit,
+    RateLimitedError,
+    RefusedError,
+    Retry,
+    saga,
+    step,
+)
+from stormsail.integrations.http import guard_client
+from tests.integrations.http.wire import DRIVERS, drop, reply
+
+on_a_loop = pytest.mark.parametrize("driver", [driver for driver in DRIVERS if driver.is_async])
+
+
+async def test_it_takes_one_slot_and_one_turn_and_counts_once(guarded, server, outcomes):
+    api = Dependency("api", bulkhead=Bulkhead(1), rate_limit=RateLimit(1, per=60))
+
+    @api.guard
+    async def fetch():
+        return await asyncio.create_task(guarded(api).get(server.url))
+
+    assert (await fetch()).status == 200
+    assert (outcomes, api.snapshot().slots_in_use) == (["ok"], 0)
+
+
+@pytest.mark.parametrize("raising", [False, True], ids=["returned", "raised"])
+async def test_each_failure_counts_once_and_the_probe_gets_through(guarded, server, clock, raising):
+    api = Dependency("api", breaker=Breaker(failures=2))
+    client = guarded(api, raising=raising)
+
+    @api.guard
+    async def fetch():
+        return await client.get(server.url)
+
+    server.play(500, 500, 200)
+    for state in ("closed", "open"):
+        with contextlib.suppress(client.status_error):
+            await fetch()
+        assert api.state == state
+    clock.advance(31)
+    assert ((await fetch()).status, api.state) == (200, "closed")
+
+
+async def test_retries_do_not_multiply(guarded, server, clock):
+    api = Dependency("api", retry=Retry(3))
+    client = guarded(api, raising=True)
+
+    @api.guard(idempotent=True)
+    async def fetch():
+        return await client.get(server.url)
+
+    server.play(500)
+    with pytest.raises(client.status_error):
+        await fetch()
+    assert len(server.seen) == 3
+
+
+async def test_further_requests_spend_their_own_turns(guarded, server):
+    api = Dependency("api", bulkhead=Bulkhead(1), rate_limit=RateLimit(2, per=60))
+    client = guarded(api)
+
+    @api.guard
+    async def fetch_three():
+        for _ in range(3):
+            await client.get(server.url)
+
+    with pytest.raises(RateLimitedError):
+        await fetch_three()
+    assert (len(server.seen), api.snapshot().slots_in_use) == (2, 0)
+
+
+@on_a_loop
+async def test_requests_side_by_side_stay_within_the_bulkhead(guarded, server):
+    api = Dependency("api", bulkhead=Bulkhead(2))
+    client = guarded(api)
+
+    @api.guard
+    async def fan_out():
+        return await asyncio.gather(*(client.get(server.url) for _ in range(3)), return_exceptions=True)
+
+    assert [isinstance(result, BulkheadFullError) for result in await fan_out()] == [False, False, True]
+    assert api.snapshot().slots_in_use == 0
+
+
+async def test_a_task_that_outlives_the_function_is_guarded_by_itself(guarded, server, outcomes):
+    api = Dependency("api")
+    client = guarded(api)
+
+    @api.guard
+    async def start():
+        return asyncio.create_task(client.get(server.url))
+
+    server.play(500)
+    await (await start())
+    assert outcomes == ["ok", "unknown"]
+
+
+@pytest.mark.parametrize(("charges", "heard"), [(0, ["not_sent"] * 3), (1, ["unknown"])])
+async def test_a_function_is_not_sent_only_if_none_of_its_requests_was(
+    guarded, server, closed_url, outcomes, clock, charges, heard
+):
+    api = Dependency("api", retry=Retry(3))
+    client = guarded(api)
+
+    @api.guard
+    async def pay():
+        for url in [server.url] * charges + [closed_url]:
+            await client.post(url)
+
+    with pytest.raises(client.errors):
+        await pay()
+    assert (outcomes, len(server.seen)) == (heard, charges)
+
+
+async def test_another_dependency_does_not_repeat_a_post_that_may_have_acted(server, clock):
+    def broken_then_down(request):
+        seen.append(request)
+        raise (httpx.ReadError if len(seen) == 1 else httpx.ConnectError)("no")
+
+    seen = []
+    client = httpx.Client(transport=httpx.MockTransport(broken_then_down))
+    guard_client(client, Dependency("inner", retry=Retry(2)))
+    outer = Dependency("outer")
+    with pytest.raises(httpx.ConnectError) as caught:
+        client.post(server.url, headers={"Idempotency-Key": "k"})
+    assert (len(seen), outer.outcome_of(caught.value)) == (2, "unknown")
+
+
+@pytest.mark.parametrize("timeout", [None, 30], ids=["on the caller's thread", "on the pool"])
+def test_plain_functions_and_generators_share_their_slot(server, outcomes, timeout):
+    api = Dependency("api", bulkhead=Bulkhead(1), timeout=timeout)
+    with guard_client(httpx.Client(trust_env=False), api) as client:
+
+        @api.guard
+        def pages():
+            for _ in range(2):
+                yield client.get(server.url).text
+
+        assert api.guard(lambda: client.get(server.url).text)() == "ok"
+        assert list(pages()) == ["ok", "ok"]
+    assert outcomes == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(("answer", "undone"), [(reply(402), False), (reply(500), True), (drop, True)])
+async def test_a_step_that_claims_a_refusal_is_undone_if_its_request_ended_unknown(
+    guarded, server, tmp_path, answer, undone
+):
+    payments = Dependency("payments", bulkhead=Bulkhead(1))
+    client = guarded(payments, own_service=server.url)
+
+    @step(via=payments)
+    async def charge() -> None:
+        with contextlib.suppress(client.errors):
+            await client.post(server.url)
+        raise RefusedError("not paid")
+
+    @charge.undo
+    async def refund(result: None) -> None:
+        await client.post(server.url)
+
+    @saga
+    async def pay() -> None:
+        await charge()
+
+    server.play(answer, 200)
+    async with Engine(f"sqlite:///{tmp_path}/runs.db", sagas=[pay]) as engine:
+        with pytest.raises(RefusedError):
+            await engine.run(pay())
+    assert [seen.headers["Stormsail-Undo"] for seen in server.seen] == ["0"] + ["1"] * undone
+    assert len({seen.headers["Stormsail-Key"] for seen in server.seen}) == 1

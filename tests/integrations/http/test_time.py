@@ -1,0 +1,132 @@
+"""Timeouts and name lookups, on every client. Sockets keep real time, so these limits are real and short."""
+
+import asyncio
+import socket
+import threading
+
+import pytest
+
+from stormsail import Bulkhead, Dependency, PerKey, deadline
+from stormsail.guards import DeadlineError
+from stormsail.integrations.http import request
+from tests.integrations.http.wire import DRIVERS, hang, reply, stall_body, trickle
+
+SHORT = 0.15
+on_a_loop = pytest.mark.parametrize("driver", [driver for driver in DRIVERS if driver.is_async])
+
+
+def causes(error):
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+@pytest.mark.parametrize("fault", [hang, stall_body, trickle])
+async def test_the_timeout_ends_a_request_with_no_thread(guarded, server, outcomes, step, fault):
+    server.play(fault)
+    api = Dependency("timed", timeout=SHORT, bulkhead=Bulkhead(1))
+    client = guarded(api)
+    with pytest.raises(client.timeouts):
+        await client.post(server.url, timeout=60)
+    assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == (["unknown"], True, 0)
+    assert "stormsail-timed" not in [thread.name for thread in threading.enumerate()]
+
+
+async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
+    server.play(stall_body)
+    client = guarded(Dependency("api", timeout=2 * SHORT))
+    response = await client.open(server.url)
+    with pytest.raises(client.timeouts):
+        await client.read(response)
+    assert (outcomes, step.in_doubt) == (["unknown"], True)
+
+
+async def test_the_default_is_ten_seconds(guarded, server, monkeypatch):
+    limits = []
+    hop = request.Request.hop
+    monkeypatch.setattr(
+        request.Request, "hop", lambda me, *a: limits.append(me.attempt.timeout) or hop(me, *a)
+    )
+    await guarded(Dependency("api")).get(server.url)
+    assert limits == [10]
+
+
+async def test_the_default_gives_way_to_the_callers_own_timeout(guarded, server, monkeypatch):
+    monkeypatch.setattr(request.Request, "default_timeout", 0.02)
+    server.play(lambda handler: server.go_on.wait(0.1) or reply()(handler), hang)
+    client = guarded(Dependency("api"))
+    assert (await client.get(server.url, timeout=60)).status == 200
+    with pytest.raises(client.timeouts):
+        await client.get(server.url)
+
+
+async def test_the_callers_shorter_timeout_is_kept(guarded, server):
+    server.play(hang)
+    client = guarded(Dependency("api", timeout=600))
+    with pytest.raises(client.timeouts):
+        await client.get(server.url, timeout=0.05)
+
+
+async def test_a_deadline_cuts_a_request_and_no_breaker_counts_it(guarded, server):
+    server.play(hang)
+    api = Dependency("api", timeout=600)
+    client = guarded(api)
+    with deadline(SHORT):
+        with pytest.raises(client.timeouts):
+            await client.get(server.url)
+        with pytest.raises(DeadlineError):
+            await client.get(server.url)
+    assert api.snapshot().failures == 0
+
+
+@on_a_loop
+async def test_cancellation_counts_as_nothing_and_leaves_the_step_in_doubt(guarded, server, outcomes, step):
+    api = Dependency("api", bulkhead=Bulkhead(1))
+    task = asyncio.create_task(guarded(api).post(server.url))
+    server.play(lambda handler: task.get_loop().call_soon_threadsafe(task.cancel) and hang(handler))
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == ([], True, 0)
+
+
+async def test_an_unknown_name_is_a_dns_failure_and_not_sent(guarded, outcomes):
+    client = guarded(Dependency("api"))
+    with pytest.raises(client.errors) as caught:
+        await client.post("http://missing.test")
+    assert any(isinstance(error, socket.gaierror) for error in causes(caught.value))
+    assert outcomes == ["not_sent"]
+
+
+@on_a_loop
+async def test_a_hung_lookup_is_a_dns_failure_and_not_a_timeout(guarded, outcomes, step):
+    client = guarded(Dependency("api", timeout=2 * SHORT))
+    with pytest.raises(client.errors, match=r"DNS lookup of hung\.test got no answer") as caught:
+        await client.post("http://hung.test")
+    assert not isinstance(caught.value, client.timeouts)
+    assert (outcomes, step.in_doubt) == (["not_sent"], False)
+
+
+@on_a_loop
+async def test_hung_lookups_do_not_delay_another_host(guarded, server, dns):
+    client = guarded(PerKey("hosts"))
+    names = [f"hung{number}.test" for number in range(40)]
+    hung = [asyncio.create_task(client.get(f"http://{name}")) for name in names * 2]
+    async with asyncio.timeout(5):
+        while len(dns.asked) < len(names):
+            await asyncio.sleep(0.001)
+    assert (await client.get(f"http://healthy.test:{server.port}")).status == 200
+    assert not any(task.done() for task in hung)
+    assert sorted(name for name in dns.asked if name.startswith("hung")) == sorted(names)
+    dns.go_on.set()
+    assert all(isinstance(e, client.errors) for e in await asyncio.gather(*hung, return_exceptions=True))
+
+
+async def test_each_of_a_hosts_addresses_is_tried(guarded, server, dns):
+    with socket.socket() as held:
+        held.bind(("127.0.0.2", server.port))
+        dns.names.update({"two.test": ["127.0.0.2", "127.0.0.1"], "dead.test": ["127.0.0.2", "127.0.0.2"]})
+        client = guarded(Dependency("api"))
+        assert (await client.get(f"http://two.test:{server.port}")).status == 200
+        with pytest.raises(client.errors):
+            await client.get(f"http://dead.test:{server.port}")
+    assert server.seen[0].headers["Host"] == f"two.test:{server.port}"
