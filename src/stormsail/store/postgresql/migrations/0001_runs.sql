@@ -80,3 +80,21 @@ CREATE TABLE stormsail.workers (
     barred bigint NOT NULL DEFAULT 0,
     changes bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 30);
+
+-- Guards that processes share.
+CREATE TABLE stormsail.fleet_records (
+    shelf text COLLATE "C" NOT NULL,
+    key text COLLATE "C" NOT NULL,
+    expires_at bigint NOT NULL,
+    value text NOT NULL,
+    PRIMARY KEY (shelf, key)
+);
+
+CREATE TABLE stormsail.fleet_leases (
+    pool text COLLATE "C" NOT NULL,
+    holder text COLLATE "C" NOT NULL,
+    expires_at bigint NOT NULL,
+    PRIMARY KEY (pool, holder)
+);
+
+CREATE INDEX stormsail_fleet_leases_ending ON stormsail.fleet_leases (pool, expires_at);

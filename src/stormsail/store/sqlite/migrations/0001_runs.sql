@@ -73,3 +73,21 @@ CREATE TABLE stormsail_workers (
     barred INTEGER NOT NULL DEFAULT 0,
     changes INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
+
+-- Guards that processes share.
+CREATE TABLE stormsail_fleet_records (
+    shelf TEXT NOT NULL,
+    key TEXT NOT NULL,
+    expires_at INTEGER NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (shelf, key)
+);
+
+CREATE TABLE stormsail_fleet_leases (
+    pool TEXT NOT NULL,
+    holder TEXT NOT NULL,
+    expires_at INTEGER NOT NULL,
+    PRIMARY KEY (pool, holder)
+) WITHOUT ROWID;
+
+CREATE INDEX stormsail_fleet_leases_ending ON stormsail_fleet_leases (pool, expires_at);

@@ -1,0 +1,97 @@
+"""What a server must provide: records and leases, both of which expire by its own clock.
+
+A record is text under a key on a shelf. A lease is one holder's place in a pool of limited size. A bulkhead's
+slot is a lease that is renewed and given back, a rate limit's turn is one that is left to expire, and a probe
+is the only one in its pool. Everything else is decided in Python, once. Times are whole milliseconds.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from stormsail.errors import SettingError
+
+FOREVER = 100 * 365 * 86_400_000
+
+_REDIS_SCHEMES = ("redis", "rediss", "valkey", "valkeys", "unix")
+_STORE_SCHEMES = ("sqlite", "postgresql", "postgres")
+
+
+class Write(NamedTuple):
+    shelf: str
+    key: str
+    value: str
+    life: int
+    expected: str | None = None  # Write only over this text. The empty text stands for no record.
+
+
+class Lease(NamedTuple):
+    pool: str
+    holder: str
+    life: int
+
+
+class Backend(Protocol):
+    """Used by one thread at a time. Building one does no I/O, and it reconnects by itself.
+
+    Neither its `str` nor what `explain` gives holds a password.
+    """
+
+    def check(self) -> None:
+        """Raise StoreError for a mistake that shows without the network."""
+
+    def explain(self, error: Exception) -> str: ...
+
+    def read(self, shelf: str, key: str | None = None) -> tuple[int, dict[str, str]]:
+        """The time, and the shelf's records or the one named. This changes nothing."""
+
+    def write(self, *writes: Write) -> bool:
+        """Make each write whose condition holds, atomically, and say whether the first was made."""
+
+    def take(self, pool: str, limit: int, holders: list[str], life: int) -> tuple[int, int]:
+        """How many of the holders, from the first, got a lease, and the time until the pool's next ends.
+
+        A holder that has one gives it up first, so that asking twice does no harm.
+        """
+
+    def hold(self, leases: Sequence[Lease]) -> None:
+        """Set these leases, whatever the limit. A life of 0 ends one."""
+
+    def count(self, pools: list[str]) -> dict[str, int]:
+        """The leases in each. This changes nothing."""
+
+    def close(self) -> None: ...
+
+
+def backend_at(url: str, *, worker: bool) -> Backend:
+    if not isinstance(url, str):
+        raise SettingError(
+            f"guards are shared through a URL such as 'redis://localhost', not a {type(url).__name__}"
+        )
+    scheme, separator, _ = url.strip().partition("://")
+    if separator and scheme in _REDIS_SCHEMES:
+        try:
+            from stormsail.fleet.on_redis import RedisBackend
+        except ImportError as error:
+            raise SettingError(
+                "sharing guards through Redis needs redis-py; install Stormsail with its redis extra"
+            ) from error
+        return RedisBackend(url.strip())
+    if separator and scheme.partition("+")[0] in _STORE_SCHEMES:
+        from stormsail.store.database import database_at
+        from stormsail.store.fleet import StoreBackend
+
+        return StoreBackend(database_at(url), worker=worker)
+    # Only the scheme is quoted, since the rest may hold a password.
+    named = separator and re.fullmatch(r"[\w+]{1,30}", scheme)
+    problem = f"has the unknown scheme {scheme!r}" if named else "has no scheme"
+    raise SettingError(
+        f"the URL for shared guards {problem}; use 'redis://host:6379/0', or the URL of the engine's store"
+    )
+
+
+def milliseconds(seconds: float) -> int:
+    return math.ceil(min(seconds * 1000, FOREVER))

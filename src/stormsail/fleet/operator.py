@@ -1,0 +1,157 @@
+"""See and steer the fleet's guards from outside, with none of the application's code."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import Self, TypeVar
+
+from stormsail import validate
+from stormsail.errors import SettingError, StoreError, StormsailError
+from stormsail.fleet import orders, records, views
+from stormsail.fleet.backend import Backend, backend_at
+from stormsail.fleet.records import (
+    Actions,
+    Counts,
+    DependencyReport,
+    FeatureReport,
+    Period,
+    Report,
+    Switch,
+    Verdict,
+)
+from stormsail.fleet.views import ActionView, DependencyView, FeatureView
+
+T = TypeVar("T")
+
+
+class UnknownNameError(StormsailError, LookupError):
+    """No live worker has a dependency or feature of this name."""
+
+
+class Operator:
+    """Its calls block, and raise StoreError if the server cannot be used. Reading changes nothing."""
+
+    def __init__(self, url: str) -> None:
+        self._backend = backend_at(url, worker=False)
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def dependencies(self) -> list[DependencyView]:
+        """Those of live workers, and any other that is not closed, by name."""
+        return self._ask(lambda backend: _dependencies(backend, _reports(backend), _periods(backend)))
+
+    def features(self) -> list[FeatureView]:
+        """Those of live workers, and any other that is switched off, by name."""
+        return self._ask(_features)
+
+    def actions(self) -> list[ActionView]:
+        """The last hundred, newest first."""
+        kept = self._ask(lambda backend: records.read(backend, Actions)).records.get("", Actions([]))
+        return [ActionView(action.at / 1000, action.sender, action.what) for action in kept.newest_first]
+
+    def force_open(self, name: str, sender: str) -> None:
+        """Make every worker, present and future, reject all calls until `release`."""
+        self._force(name, True, sender, f"forced open by {sender}")
+
+    def release(self, name: str, sender: str) -> None:
+        """Close the breaker, whatever opened it."""
+        self._force(name, False, sender, f"released by {sender}")
+
+    def switch(self, feature: str, on: bool | None, sender: str) -> None:
+        """False switches it off. True or None undoes that, and it follows its dependencies again."""
+        validate.name("a feature's name", feature)
+        validate.name("the sender", sender)
+        if on is not None and not isinstance(on, bool):
+            raise SettingError(f"on must be True, False or None, not {on!r}")
+        known = [view.name for view in self.features()]
+        if feature not in known:
+            raise _unknown("feature", feature, known)
+        self._ask(lambda backend: orders.switch(backend, feature, on is not False, sender))
+
+    def close(self) -> None:
+        with self._lock:
+            self._backend.close()
+
+    def _force(self, name: str, forced: bool, sender: str, cause: str) -> None:
+        validate.name("a dependency's name", name)
+        validate.name("the sender", sender)
+        known = self._ask(lambda backend: _dependencies(backend, _reports(backend), {}))
+        # A PerKey may have more members than a worker reports.
+        member = name.endswith("]") and any(
+            view.group != view.name and name.startswith(f"{view.group}[") for view in known
+        )
+        if not member and all(view.name != name for view in known):
+            raise _unknown("dependency", name, [view.name for view in known])
+        self._ask(lambda backend: orders.force(backend, name, forced, sender, cause))
+
+    def _ask(self, question: Callable[[Backend], T]) -> T:
+        with self._lock:
+            try:
+                return question(self._backend)
+            except StoreError:
+                raise
+            except Exception as error:
+                problem = self._backend.explain(error)
+        # Out here, so that the driver's error, which might quote a password, is not its context.
+        raise StoreError(
+            f"{self._backend} cannot be used: {problem}; check the URL, and that the server is up"
+        )
+
+
+def _reports(backend: Backend) -> list[Report]:
+    return [report for _, report in sorted(records.read(backend, Report).records.items())]
+
+
+def _periods(backend: Backend) -> dict[str, dict[int, Counts]]:
+    now, periods = records.read(backend, Period)
+    by_name: defaultdict[str, dict[int, Counts]] = defaultdict(dict)
+    for began, period in periods.items():
+        if now - records.HISTORY_MS <= int(began) <= now:
+            for name, counts in period.counts.items():
+                by_name[name][int(began)] = counts
+    return by_name
+
+
+def _dependencies(
+    backend: Backend, reports: list[Report], periods: dict[str, dict[int, Counts]]
+) -> list[DependencyView]:
+    now, verdicts = records.read(backend, Verdict)
+    by_name: dict[str, list[DependencyReport]] = {
+        name: [] for name, verdict in verdicts.items() if verdict.state != "closed"
+    }
+    for report in reports:
+        for dependency in report.dependencies:
+            by_name.setdefault(dependency.name, []).append(dependency)
+    return [
+        views.dependency_view(name, now, verdicts.get(name), by_name[name], periods.get(name, {}))
+        for name in sorted(by_name)
+    ]
+
+
+def _features(backend: Backend) -> list[FeatureView]:
+    reports, switches = _reports(backend), records.read(backend, Switch).records
+    down = {view.name for view in _dependencies(backend, reports, {}) if not view.available}
+    by_name: dict[str, list[FeatureReport]] = {name: [] for name, switch in switches.items() if not switch.on}
+    for report in reports:
+        for feature in report.features:
+            by_name.setdefault(feature.name, []).append(feature)
+    return [views.feature_view(name, switches.get(name), by_name[name], down) for name in sorted(by_name)]
+
+
+def _unknown(kind: str, name: str, known: Collection[str]) -> UnknownNameError:
+    import difflib
+
+    if not known:
+        advice = "check that the workers are running, and call stormsail.fleet.share with this URL"
+    elif close := difflib.get_close_matches(name, known, 1):
+        advice = f"did you mean {close[0]!r}?"
+    else:
+        advice = f"they have {', '.join(sorted(known)[:10])}{', ...' if len(known) > 10 else ''}"
+    return UnknownNameError(f"no live worker has a {kind} named {name!r}; {advice}")
