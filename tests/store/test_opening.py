@@ -1,0 +1,206 @@
+import asyncio
+import sqlite3
+import subprocess
+import sys
+import traceback
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from stormsail.errors import SettingError, StoreError
+from stormsail.store import Store, database_at
+from stormsail.store.database import migrations
+from stormsail.store.postgresql import database as postgresql
+from stormsail.store.sqlite import database as sqlite
+from tests.servers import HOST, free_port
+from tests.store.support import creation, on_postgresql, on_sqlite, sql, unpooled
+
+
+def contents(url):
+    if url.startswith("sqlite"):
+        return {
+            file.name: file.read_bytes() for file in Path(url.removeprefix("sqlite:///")).parent.iterdir()
+        }
+    # xmin changes with any write to a row, even one that leaves its values as they were.
+    relations = "pg_class WHERE relnamespace::regnamespace::text = 'stormsail'"
+    tables = sql(url, f"SELECT relname FROM {relations} AND relkind = 'r' ORDER BY 1")
+    rows = [sql(url, f"SELECT xmin::text, * FROM stormsail.{table}") for (table,) in tables]
+    return sql(url, f"SELECT relname, xmin::text FROM {relations} ORDER BY 1"), rows
+
+
+def with_migration(monkeypatch, *scripts):
+    for module, dialect in ((sqlite, "sqlite"), (postgresql, "postgresql")):
+        more = [
+            script.replace("stormsail.", "stormsail_") if module is sqlite else script for script in scripts
+        ]
+        monkeypatch.setattr(module, "migrations", {dialect: migrations(dialect) + more}.get)
+
+
+async def opened_and_closed(url):
+    store = Store(database_at(url), 7, lambda: None)
+    await store.open()
+    await store.close()
+
+
+@unpooled
+@pytest.mark.parametrize("table", ["orders", "format"])
+def test_another_programs_tables_are_refused_untouched(url, table):
+    if url.startswith("postgresql"):
+        sql(url, "CREATE SCHEMA stormsail")
+    name = table if url.startswith("sqlite") else f"stormsail.{table}"
+    sql(url, f"CREATE TABLE {name} (item text)")
+    sql(url, f"INSERT INTO {name} VALUES ('soup')")
+    before = contents(url)
+    with pytest.raises(StoreError, match="another program's"):
+        database_at(url).prepare()
+    assert contents(url) == before
+
+
+@on_sqlite
+def test_a_file_that_is_no_database_is_refused_untouched(url, tmp_path):
+    (tmp_path / "runs.db").write_text("Dear diary,\n" * 100)
+    before = contents(url)
+    with pytest.raises(StoreError, match="not a database"):
+        database_at(url).prepare()
+    assert contents(url) == before
+
+
+@unpooled
+def test_a_newer_format_is_refused_untouched(url, database):
+    sql(url, "UPDATE stormsail.format SET version = 99")
+    before = contents(url)
+    for attempt in (database.prepare, database.verify):
+        with pytest.raises(StoreError, match=r"format 99.*upgrade Stormsail"):
+            attempt()
+    assert contents(url) == before
+
+
+@unpooled
+def test_verifying_never_creates_and_opening_again_never_writes(url):
+    database, before = database_at(url), contents(url)
+    with pytest.raises(StoreError, match=r"does not exist|holds no store"):
+        database.verify()
+    assert contents(url) == before
+    database.prepare()
+    before = contents(url)
+    database.verify()
+    database.prepare()
+    assert contents(url) == before
+
+
+def test_an_older_store_gets_each_migration_once_and_keeps_its_runs(url, database, join, monkeypatch):
+    join("a").write(creation("kept"))
+    with_migration(
+        monkeypatch,
+        "CREATE TABLE stormsail.notes (n integer);\n",
+        "INSERT INTO stormsail.notes VALUES (1);\n",
+    )
+    with pytest.raises(StoreError, match="stormsail migrate"):
+        database.verify()
+    database.prepare()
+    database.prepare()
+    database.verify()
+    assert sql(url, "SELECT n FROM stormsail.notes") == [(1,)]
+    assert sql(url, "SELECT id FROM stormsail.runs") == [("kept",)]
+
+
+@unpooled
+def test_a_migration_that_fails_leaves_the_store_as_it_was(url, database, monkeypatch):
+    before = contents(url)
+    with_migration(monkeypatch, "CREATE TABLE stormsail.notes (n integer);\nSELECT nonsense;\n")
+    with pytest.raises(StoreError, match="nonsense"):
+        database.prepare()
+    assert contents(url) == before
+
+
+def test_both_databases_have_the_same_tables_and_columns(empty_postgres, tmp_path):
+    file = f"sqlite:///{tmp_path}/runs.db"
+    database_at(file).prepare()
+    database_at(empty_postgres).prepare()
+    in_file = "SELECT substr(t.name, 11), c.name FROM sqlite_master t, pragma_table_info(t.name) c"
+    on_server = (
+        "SELECT table_name, column_name FROM information_schema.columns WHERE table_schema = 'stormsail'"
+    )
+    assert set(sql(file, in_file)) == set(sql(empty_postgres, on_server))
+
+
+async def test_many_workers_can_open_a_new_store_at_once(url):
+    await asyncio.gather(*[opened_and_closed(url) for _ in range(8)])
+    assert sql(url, "SELECT version FROM stormsail.format") == [(len(migrations("sqlite")),)]
+    assert sql(url, "SELECT id FROM stormsail.workers") == []
+
+
+@on_postgresql
+def test_a_role_needs_only_a_schema_that_was_made_for_it(url):
+    sql(url, "CREATE ROLE modest LOGIN; CREATE SCHEMA stormsail AUTHORIZATION modest")
+    try:
+        database = database_at(url.replace("postgres@", "modest@"))
+        database.prepare()
+        database.verify()
+    finally:
+        sql(url, "DROP OWNED BY modest; DROP ROLE modest")
+
+
+@unpooled
+def test_a_read_only_connection_cannot_write(database):
+    with closing(database.connect(read_only=True)) as db:
+        db.begin(writing=False)
+        with pytest.raises(Exception, match=r"read-?only"):
+            db.run("forget_workers", before=0)
+        db.rollback()
+
+
+@on_sqlite
+def test_a_deleted_store_is_not_replaced_by_an_empty_file(database):
+    Path(database.path).unlink()
+    with closing(database.connect()) as db:
+        with pytest.raises(sqlite3.OperationalError):
+            db.begin(writing=True)
+        db.rollback()
+    assert not Path(database.path).exists()
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://ada:hun@ter2@127.0.0.1/runs",
+        "postgresql://ada:hun/ter2@127.0.0.1/runs",
+        "postgresql://ada:hun%ter2@127.0.0.1/runs",
+        "postgresql://ada:hunter2@127.0.0.1/runs?nonsense=1",
+        "postgresql://ada:hunter2@[::1/runs",
+        "mysql://ada:hunter2@127.0.0.1/runs",
+        "ada:hunter2@127.0.0.1://runs",
+        "host=127.0.0.1 password=hunter2",
+    ],
+)
+def test_a_malformed_url_is_refused_without_its_password(url):
+    with pytest.raises(SettingError) as caught:
+        database_at(url)
+    assert "ter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "postgres", "postgresql+psycopg", " postgresql"])
+@pytest.mark.parametrize("rest", ["ada:hunter2@127.0.0.1:1/runs\n", "ada@127.0.0.1:1/runs?password=hunter2"])
+def test_a_store_is_named_without_its_password(scheme, rest):
+    assert str(database_at(f"{scheme}://{rest}")) == "postgresql://ada@127.0.0.1:1/runs"
+
+
+async def test_a_wrong_database_or_address_fails_the_opening_and_says_why(
+    postgres_server, monkeypatch, caplog
+):
+    missing = postgres_server.url_of("missing").replace("postgres@", "postgres:hunter2@")
+    with pytest.raises(StoreError, match='"missing" does not exist') as first:
+        await opened_and_closed(missing)
+    monkeypatch.setattr(postgresql, "_OPENING_SECONDS", 0.1)
+    nobody = missing.replace(f"{HOST}:{postgres_server.port}", f"{HOST}:{free_port()}")
+    with pytest.raises(StoreError, match="refused") as second:
+        await opened_and_closed(nobody)
+    shown = [*traceback.format_exception(first.value), *traceback.format_exception(second.value), caplog.text]
+    assert "hunter2" not in "".join(shown)
+
+
+def test_reading_a_sqlite_store_loads_neither_asyncio_nor_psycopg():
+    code = "import sys, stormsail.store; stormsail.store.database_at('sqlite://')"
+    code += "; print({'asyncio', 'psycopg'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

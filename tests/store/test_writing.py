@@ -1,0 +1,229 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stormsail.errors import RunNotFoundError, StoreError
+from stormsail.store import Store, database_at, leases, mailbox, pruning, reads
+from stormsail.store.changes import State, Write
+from tests.store.support import COMPLETED, RUNNING, creation, eventually, new_run, on_sqlite, sql
+
+AWKWARD = ['a"b', "a\\b", "{a,b}", "NULL", " مرحبا 🌊", "'; --", ":id", "1e3"]
+
+
+def test_text_comes_back_as_it_went(join):
+    a = join("a")
+    entry = '[{"value":"\\u0000\\"\\\\ 0.10"}]'
+    a.commit(*[creation(name, saga=name, entry=entry, takes={name: False}) for name in AWKWARD])
+    a.commit(
+        *[Write(name, 0, 1, state=State("waiting", "forward", False, 5, problem=name)) for name in AWKWARD]
+    )
+    claimed = a.do(leases.claim, "a", AWKWARD, 5, 100)
+    assert [(s.row.id, s.row.problem, s.entries) for s in claimed] == [(n, n, [entry]) for n in AWKWARD]
+    assert a.do(reads.news, "a", [], [], AWKWARD).keys_held == set(AWKWARD)
+
+
+def test_an_id_is_created_once_even_within_a_batch(join):
+    a = join("a")
+    replies = a.commit(creation("x", entry="[1]"), creation("x", entry="[2]"))
+    assert [reply.verdict for reply in replies] == ["written", "exists"]
+    assert a.write(creation("x", entry="[3]")).verdict == "exists"
+    assert a.entries("x") == ["[1]"]
+
+
+def test_workers_that_race_to_create_or_claim_get_each_run_once(join):
+    members, start = [join(name) for name in "abcd"], threading.Barrier(4)
+
+    def race(member):
+        created, claimed = [], []
+        for n in range(15):
+            start.wait()
+            writes = [creation(f"{n}.{i}", state=None) for i in range(4)]
+            replies = member.commit(*writes)
+            created += [w.id for w, reply in zip(writes, replies, strict=True) if reply.verdict == "written"]
+        while snapshots := member.do(leases.claim, member.name, ["trip"], 1000, 3):
+            claimed += [snapshot.row.id for snapshot in snapshots]
+        return created, claimed
+
+    with ThreadPoolExecutor(4) as pool:
+        shares = list(pool.map(race, members))
+    for part in zip(*shares, strict=True):
+        assert sorted(run for share in part for run in share) == sorted(
+            f"{n}.{i}" for n in range(15) for i in range(4)
+        )
+
+
+def test_only_the_owner_of_the_present_epoch_can_write(join):
+    a, b = join("a"), join("b")
+    a.write(creation("x", entry="[0]"))
+
+    def verdict(member, epoch):
+        write = Write(
+            "x", epoch, 1, position=1, entry=f'["{member.name}"]', takes={"k": False}, spawns=[new_run("y")]
+        )
+        return member.write(write).verdict
+
+    assert verdict(b, 0) == "fenced"
+    b.do(leases.retire, "a")
+    assert verdict(a, 0) == "fenced"
+    a.do(leases.claim, "a", ["trip"], 1000, 1)
+    assert verdict(a, 0) == "fenced"
+    assert (a.entries("x"), a.row("y"), a.do(reads.news, "a", [], [], ["k"]).keys_held) == (
+        ["[0]"],
+        None,
+        set(),
+    )
+    assert verdict(a, 1) == "written"
+    assert a.entries("x") == ["[0]", '["a"]']
+    assert a.write(Write("unknown", 0, 1, state=RUNNING)).verdict == "fenced"
+
+
+def test_a_write_that_missed_a_cancel_or_a_signal_is_stale(join):
+    a, b = join("a"), join("b")
+    a.commit(creation("x"), creation("y"))
+    assert b.do(mailbox.cancel, "x", 1) is True
+    assert b.do(mailbox.send, "y", 1, "paid", "1", None) is True
+    replies = a.commit(Write("x", 0, 1, state=COMPLETED), Write("y", 0, 1, state=COMPLETED, newest_mail=0))
+    assert [reply.verdict for reply in replies] == ["stale", "stale"]
+    assert a.write(Write("x", 0, 1, state=COMPLETED)).verdict == "stale"
+    assert a.write(Write("y", 0, 1, state=COMPLETED, newest_mail=0)).verdict == "stale"
+    replies = a.commit(Write("x", 0, 1, entry="[]", knows_cancel=True), Write("y", 0, 1, entry="[]"))
+    assert [(reply.verdict, reply.mail) for reply in replies] == [("written", 1), ("written", 1)]
+
+
+def test_of_a_cancel_and_a_completion_that_race_exactly_one_wins(join):
+    a, b, start = join("a"), join("b"), threading.Barrier(2)
+    runs = [str(n) for n in range(40)]
+    a.commit(*map(creation, runs))
+
+    def each(act):
+        return [(start.wait(), act(run))[1] for run in runs]
+
+    with ThreadPoolExecutor(1) as pool:
+        cancelled = pool.submit(each, lambda run: b.do(mailbox.cancel, run, 1))
+        refused = each(lambda run: a.write(Write(run, 0, 1, state=COMPLETED)).verdict == "stale")
+    assert cancelled.result() == refused
+
+
+def test_signals_from_many_workers_are_numbered_without_gaps_or_duplicates(join):
+    members = [join(name) for name in "abc"]
+    members[0].commit(creation("x"), creation("y"))
+
+    def send(member):
+        order = "xy" if member.name == "a" else "yx"
+        for n in range(10):
+            signals = [lambda db, run=run, n=n: mailbox.send(db, run, 1, "n", "0", str(n)) for run in order]
+            assert member.commit(*signals) == [True, True]
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(send, members))
+    for run in "xy":
+        assert [mail.number for mail in members[0].do(reads.snapshot, run).mail] == list(range(1, 11))
+
+
+def test_one_bad_write_in_a_batch_spoils_no_other(join):
+    a = join("a")
+    a.commit(*[creation(run, entry="[0]") for run in "xyz"])
+    results = a.commit(
+        Write("x", 0, 1, position=1, entry="[1]"),
+        Write("y", 0, 1, position=0, entry='["secret"]', state=COMPLETED),
+        lambda db: mailbox.cancel(db, "unknown", 1),
+        lambda db: mailbox.send(db, "x", 1, "paid", "1", None),
+        Write("z", 0, 1, position=1, entry="[1]"),
+    )
+    assert (results[0].verdict, results[3], results[4].verdict) == ("written", True, "written")
+    assert isinstance(results[1], StoreError) and "secret" not in str(results[1])
+    assert isinstance(results[2], RunNotFoundError)
+    assert [a.entries(run) for run in "xyz"] == [["[0]", "[1]"], ["[0]"], ["[0]", "[1]"]]
+    assert (a.row("y").status, a.row("x").mail) == ("running", 1)
+
+
+def test_a_claim_takes_known_sagas_that_are_due_earliest_first(join):
+    a = join("a")
+    runs = {
+        "late": ("trip", 30),
+        "alien": ("other", 1),
+        "first": ("sms", 10),
+        "next": ("trip", 20),
+        "far": ("sms", 99),
+    }
+    a.commit(*[creation(run, None, saga, at) for run, (saga, at) in runs.items()])
+
+    def claim(limit):
+        return {snapshot.row.id for snapshot in a.do(leases.claim, "a", ["trip", "sms"], 50, limit)}
+
+    assert (claim(2), claim(9), claim(9)) == ({"first", "next"}, {"late"}, set())
+    assert a.do(reads.news, "a", ["trip", "sms"], [], []).next_wake == 99
+    assert a.do(reads.news, "a", ["trip"], [], []).next_wake is None
+
+
+def test_only_a_worker_whose_lease_ran_out_loses_its_runs(database, join):
+    silent, alive, reaper = join("silent", lease=0.2), join("alive", lease=60), join("reaper")
+    silent.write(creation("orphan"))
+    alive.write(creation("kept"))
+    reap = leases.Reaper(database, "reaper", 400)
+    eventually(lambda: reaper.commit(reap) and reaper.row("orphan").owner is None)
+    assert reaper.row("kept").owner == "alive"
+    assert [s.row.id for s in reaper.do(leases.claim, "reaper", ["trip"], 0, 9)] == ["orphan"]
+    assert silent.write(Write("orphan", 0, 1, entry="[]")).verdict == "fenced"
+
+
+def test_after_an_outage_workers_get_time_to_renew(url, database, join):
+    join("other").write(creation("x"))
+    sql(url, "UPDATE stormsail.workers SET expires_at = expires_at - 60000")
+    reaper = join("reaper")
+    assert reaper.commit(leases.Reaper(database, "reaper", 7000)) == [None]
+    assert reaper.row("x").owner == "other"
+
+
+@on_sqlite
+def test_a_worker_that_died_on_this_host_loses_its_runs_at_once(url, database, join):
+    other, reaper, reap = database_at(url), join("reaper"), leases.Reaper(database, "reaper", 7000)
+    other.announce("other")
+    join("other").write(creation("x"))
+    reaper.commit(reap)
+    assert reaper.row("x").owner == "other"
+    other._presence._own[1].close()  # As the system does when a process ends.
+    reaper.commit(reap)
+    assert reaper.row("x").owner is None
+
+
+async def test_a_store_hears_of_what_another_commits(url, join):
+    news = asyncio.Event()
+    store = Store(database_at(url), None, news.set)
+    await store.open()
+    try:
+        await news.wait()
+        news.clear()
+        join("a").write(creation("x"))
+        await asyncio.wait_for(news.wait(), 5)
+        assert await store.read(reads.status, "x") == "running"
+    finally:
+        await store.close()
+
+
+@pytest.mark.parametrize("ending", ["completed", "undone"])
+def test_pruning_deletes_old_finished_runs_whole_and_nothing_else(url, join, ending):
+    a = join("a")
+    runs = {f"old{at}": (ending, at) for at in (3, 1, 2)}
+    runs |= {
+        "recent": (ending, 50),
+        "stuck": ("stuck", 1),
+        "waiting": ("waiting", 1),
+        "undoing": ("undoing", 1),
+    }
+    for run, (status, at) in runs.items():
+        a.write(creation(run, at=0, entry="[]", published={"link": "1"}))
+        a.do(mailbox.send, run, 0, "paid", "1", None)
+        a.write(Write(run, 0, at, state=State(status, "forward", owned=False)))
+    assert a.do(pruning.prune_some, 50, 2) == 2
+    assert [a.row(run) is None for run in ("old1", "old2", "old3")] == [True, True, False]
+    assert (a.do(pruning.prune_some, 50, 2), a.do(pruning.prune_some, 50, 2)) == (1, 0)
+    kept = [("recent",), ("stuck",), ("undoing",), ("waiting",)]
+    assert sql(url, "SELECT id FROM stormsail.runs ORDER BY 1") == kept
+    for table in ("mail", "published"):
+        assert sql(url, f"SELECT run FROM stormsail.{table} ORDER BY 1") == kept
+    assert sql(url, "SELECT count(*) FROM stormsail.log") == [(4,)]
+    assert a.write(creation("old1", entry="[1]")).verdict == "written"
+    assert a.entries("old1") == ["[1]"]
