@@ -82,6 +82,7 @@ class _Inside:
         self.name = gate.name
         self.settings = gate.settings
         self.timeout = timeout
+        self.watchdogs = gate.watchdogs
         self._gate = gate
         self._loan = loan
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -22,21 +23,26 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 
+_OK, _REFUSED = Outcome.OK, Outcome.REFUSED
+_deadline = deadlines.current.get
+_enclosing = enclosing.current.get
+
 
 class Attempt:
     """One admitted attempt. It ends once: whichever of its endings comes first counts.
 
-    `timeout` is the seconds it has: the dependency's, else the exchange's default, cut to the deadline.
+    `timeout` is the seconds it has: the dependency's, else the exchange's default. It is `cut` if the
+    deadline is nearer than that.
     """
 
     __slots__ = (
         "_answer",
-        "_cut",
         "_open",
-        "_started",
+        "cut",
         "gate",
         "keeps_slot",
         "kept_open",
+        "started",
         "ticket",
         "timeout",
     )
@@ -47,13 +53,16 @@ class Attempt:
         self.ticket = ticket
         self.kept_open = False
         self.keeps_slot = False  # Something still running will call `gate.release`.
-        self._started = clock.active.monotonic()
+        self.started = clock.active.monotonic()
         self._answer: tuple[Outcome, float] | None = None
-        own = timeout or math.inf
-        # Never zero, which would make a socket non-blocking.
-        seconds = max(deadlines.within_deadline(own), min(own, 0.001))
-        self.timeout = seconds if seconds < math.inf else None
-        self._cut = seconds < own
+        self.timeout = timeout
+        self.cut = False
+        if _deadline() is not None:
+            own = timeout or math.inf
+            # Never zero, which would make a socket non-blocking.
+            seconds = max(deadlines.within_deadline(own), min(own, 0.001))
+            if seconds < own:
+                self.timeout, self.cut = seconds, True
 
     def keep_open(self) -> None:
         """Call from `send` to hold the slot and the verdict until a streamed body ends.
@@ -63,30 +72,34 @@ class Attempt:
         self.kept_open = True
 
     def answered(self, outcome: Outcome) -> None:
-        # Latency runs to the answer's start: how long a stream is read for is up to its reader.
-        self._answer = (outcome, clock.active.monotonic() - self._started)
+        if self.kept_open:
+            # Latency runs to the answer's start: how long a stream is read for is up to its reader.
+            self._answer = (outcome, clock.active.monotonic() - self.started)
+        elif self._open:  # No other thread has it yet.
+            self._open.clear()
+            self.gate.succeed(self.ticket, self.started, outcome)
 
     def succeed(self) -> None:
         if self._end():
-            self.gate.succeed(self.ticket, self._start(), self._answer[0] if self._answer else Outcome.OK)
+            self.gate.succeed(self.ticket, self._start(), self._answer[0] if self._answer else _OK)
 
     def fail(self, error: BaseException, outcome: Outcome | None = None) -> Outcome | None:
         """`outcome` is the adapter's own verdict. A cancellation counts as nothing."""
         if not self._end():
             return None
-        if self._cut and isinstance(error, Exception) and not deadlines.within_deadline(math.inf):
+        if self.cut and isinstance(error, Exception) and not deadlines.within_deadline(math.inf):
             error = DeadlineError(self.gate.name)  # The caller ran out of time, not the dependency.
         return self.gate.fail(self.ticket, self._start(), error, outcome, release=not self.keeps_slot)
 
     def abandon(self) -> None:
         """Free the slot and count nothing. This happens by itself to an attempt that is dropped."""
-        if self._end():
+        if self._open and self._end():
             self.gate.abandon(self.ticket)
 
     __del__ = abandon
 
     def _start(self) -> float:
-        return clock.active.monotonic() - self._answer[1] if self._answer else self._started
+        return clock.active.monotonic() - self._answer[1] if self._answer else self.started
 
     def _end(self) -> bool:
         try:
@@ -131,8 +144,8 @@ class Exchange(Generic[R]):
     def run(self, dependency: Dependency) -> R:
         return run_blocking(self._run(dependency, ON_THREAD))
 
-    async def run_async(self, dependency: Dependency) -> R:
-        return await self._run(dependency, ON_LOOP)
+    def run_async(self, dependency: Dependency) -> Coroutine[Any, Any, R]:
+        return self._run(dependency, ON_LOOP)
 
     async def _run(self, dependency: Dependency, waits: Waits) -> R:
         if context.saga_body.get() is not None:
@@ -144,7 +157,7 @@ class Exchange(Generic[R]):
         try:
             while True:
                 gate = dependency._gate
-                if self.joins_enclosing and enclosing.current.get() is not None:
+                if self.joins_enclosing and _enclosing() is not None:
                     gate = enclosing.gate_inside(gate)
                 try:
                     ticket = gate.admit(clock.active.monotonic(), not failures)
@@ -156,8 +169,13 @@ class Exchange(Generic[R]):
                 try:
                     if held:
                         await self._discard(held.pop(), waits)
-                    held.append(await waits.result(self._send(attempt, waits)))
-                    self._judge(held[0], attempt, dependency)
+                    sent = self._send(attempt, waits)
+                    response: R = await sent if waits is ON_LOOP else sent
+                    held.append(response)
+                    outcome = self.classify_response(response)
+                    if outcome is not _OK and outcome is not _REFUSED:
+                        raise self._failure(response, outcome, dependency)
+                    attempt.answered(outcome)
                     return held.pop()
                 except BaseException as error:
                     verdict = self.classify_error(error) if isinstance(error, Exception) else None
@@ -186,17 +204,11 @@ class Exchange(Generic[R]):
         around: Any = interceptor.around if waits is ON_THREAD else interceptor.around_async
         return around(partial(self.send, attempt))
 
-    def _judge(self, response: R, attempt: Attempt, dependency: Dependency) -> None:
-        outcome = self.classify_response(response)
-        if outcome is Outcome.OK or outcome is Outcome.REFUSED:
-            attempt.answered(outcome)
-            if not attempt.kept_open:
-                attempt.succeed()
-            return
+    def _failure(self, response: R, outcome: Outcome, dependency: Dependency) -> FailedResultError:
         wait = self.retry_after(response)
         if wait and outcome is Outcome.NOT_SENT:
             dependency.hold_back(wait)
-        raise FailedResultError(dependency.name, response, outcome, wait)
+        return FailedResultError(dependency.name, response, outcome, wait)
 
     async def _discard(self, response: R, waits: Waits) -> None:
         try:

@@ -42,11 +42,12 @@ async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
 
 
 async def test_the_default_is_ten_seconds(guarded, server, monkeypatch):
-    limits = []
-    hop = request.Request.hop
-    monkeypatch.setattr(
-        request.Request, "hop", lambda me, *a: limits.append(me.attempt.timeout) or hop(me, *a)
-    )
+    def note_limit(exchange, response):
+        limits.append(exchange.attempt.timeout)
+        return classify(exchange, response)
+
+    limits, classify = [], request.Request.classify_response
+    monkeypatch.setattr(request.Request, "classify_response", note_limit)
     await guarded(Dependency("api")).get(server.url)
     assert limits == [10]
 

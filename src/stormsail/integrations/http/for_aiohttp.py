@@ -10,9 +10,12 @@ from typing import Any
 
 import aiohttp
 from aiohttp.abc import ResolveResult
+from aiohttp.client import DEFAULT_TIMEOUT
+from aiohttp.helpers import sentinel
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
+from stormsail import clock
 from stormsail.integrations.http import resolver
 from stormsail.integrations.http.request import AsyncRequest, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
@@ -31,7 +34,7 @@ def install(session: Any, routes: Routes, library: ModuleType) -> None:
 
     async def guarded(method: str, str_or_url: Any, **options: Any) -> Any:
         exchange = _Request(routes, session, send, method, str_or_url, options)
-        return await exchange.run_async(exchange.dependency())
+        return await exchange.run_async(routes.only or exchange.dependency())
 
     vars(session)["_request"] = guarded
     connector = session.connector
@@ -80,12 +83,10 @@ def _origin(url: Any) -> Origin:
 
 
 @lru_cache(maxsize=256)
-def _timeouts(
-    own: aiohttp.ClientTimeout | None, limit: float | None, connect: float
-) -> aiohttp.ClientTimeout:
+def _timeouts(own: aiohttp.ClientTimeout | None, connect: float) -> aiohttp.ClientTimeout:
     own = own or _UNSET
     return aiohttp.ClientTimeout(
-        total=shorter(own.total or None, limit) if own.total or limit else None,
+        total=own.total,
         connect=connect,
         sock_read=own.sock_read,
         sock_connect=own.sock_connect,
@@ -105,10 +106,10 @@ class _Request(AsyncRequest):
         self._session_send = send
         self._url = url
         self._options = options
-        own = options.get("timeout", aiohttp.helpers.sentinel)
-        if own is aiohttp.helpers.sentinel:
+        own = options.get("timeout", sentinel)
+        if own is sentinel:
             own = session._timeout
-        if own is aiohttp.client.DEFAULT_TIMEOUT:
+        if own is DEFAULT_TIMEOUT:
             own = None
         elif own is not None:
             own = own if isinstance(own, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(total=own)
@@ -156,12 +157,15 @@ class _Request(AsyncRequest):
         # Running out of the total says nothing about how far the request got; running out of this does.
         connect = self.inner_limit(shorter(own.total or None, limit) if own else limit)
         self.connect_timeout = connect = shorter(own.connect or None, connect) if own else connect
-        self._options["timeout"] = _timeouts(own, limit, connect)
+        self._options["timeout"] = _timeouts(own, connect)
         return self._session_send(self.method, self._url, **self._options)
 
     def can_resend_body(self) -> bool:
         # Not a file, which aiohttp closes once it is sent.
         return isinstance(self._options.get("data"), bytes | str | aiohttp.BytesPayload | None)
+
+    def timeout_error(self) -> Exception:
+        return aiohttp.ServerTimeoutError("timed out")
 
     def discard(self, response: Any) -> None:
         response.release()
@@ -182,12 +186,20 @@ class _Request(AsyncRequest):
         )
 
     def watch_body(self, response: Any) -> None:
-        content, connection = response.content, response.connection
+        content, connection = response.content, response._connection
         if connection is None or content.is_eof() or response.status == 101:
             return
         end, timer = self.body_pending(), response._timer
 
+        def expire() -> None:
+            content.set_exception(self.timeout_error())
+            response.close()
+
+        alarm = clock.active.call_later(self.time_left(), expire) if self.attempt.timeout else None
+
         def released() -> None:
+            if alarm is not None:
+                alarm.cancel()
             error = content.exception()
             if type(error) is aiohttp.ClientConnectionError:  # Its reader closed it, perhaps on a timeout.
                 error = (
@@ -198,9 +210,10 @@ class _Request(AsyncRequest):
         connection.add_callback(released)
 
 
-async def _hop(request: Any, proceed: Any) -> Any:
+def _hop(request: Any, proceed: Any) -> Any:
     exchange = sending()
     if exchange is not None:
-        # Each hop has headers of its own, so a redirect does not inherit what this adds.
-        exchange.hop(request.headers, _origin, request.url)
-    return await proceed(request)
+        exchange.hops += 1
+        if exchange.routes.own:  # Each hop has headers of its own, so a redirect does not inherit these.
+            exchange.add_step_headers(request.headers, _origin(request.url))
+    return proceed(request)

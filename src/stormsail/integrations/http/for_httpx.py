@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +18,7 @@ from stormsail.integrations.http.request import (
 from stormsail.integrations.http.routes import Origin, Routes, origin
 
 _PHASES = ("connect", "read", "write", "pool")
+_NO_TIMEOUTS = dict.fromkeys(_PHASES)
 
 
 def base_url(client: Any) -> str:
@@ -35,45 +36,43 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
 
     def guarded(request: Any, **options: Any) -> Any:
         exchange = _Blocking(routes, library, client, send, request, options)
-        return exchange.run(exchange.dependency())
+        return exchange.run(routes.only or exchange.dependency())
 
     async def guarded_async(request: Any, **options: Any) -> Any:
         exchange = _Async(routes, library, client, send, request, options)
-        return await exchange.run_async(exchange.dependency())
+        return await exchange.run_async(routes.only or exchange.dependency())
 
     def hop(request: Any) -> Any:
-        before = _enter_hop(request)
+        extensions = request.extensions
+        added = _prepare_hop(request, extensions)
         try:
             return send_hop(request)
         finally:
-            _leave_hop(request, *before)
+            # Leave it as it was, since a redirect copies it and the application may send it again.
+            request.extensions = extensions
+            for name in added:
+                del request.headers[name]
 
     async def hop_async(request: Any) -> Any:
-        before = _enter_hop(request)
+        extensions = request.extensions
+        added = _prepare_hop(request, extensions)
         try:
             return await send_hop(request)
         finally:
-            _leave_hop(request, *before)
+            request.extensions = extensions
+            for name in added:
+                del request.headers[name]
 
     client.send, client._send_single_request = (guarded_async, hop_async) if is_async else (guarded, hop)
 
 
-def _enter_hop(request: Any) -> tuple[Any, list[str]]:
-    exchange, extensions = sending(), request.extensions
-    if exchange is None:
-        return extensions, []
-    own, limit = extensions.get("timeout", {}), exchange.attempt.timeout
-    timeouts = {phase: shorter(own.get(phase), limit) for phase in _PHASES}
-    timeouts["pool"] = exchange.inner_limit(timeouts["pool"])
-    request.extensions = {**extensions, "timeout": timeouts}
-    return extensions, exchange.hop(request.headers, _origin, request.url)
-
-
-def _leave_hop(request: Any, extensions: Any, added: list[str]) -> None:
-    """Leave the request as it was, since a redirect copies it and the application may send it again."""
-    request.extensions = extensions
-    for name in added:
-        del request.headers[name]
+def _prepare_hop(request: Any, extensions: dict[str, Any]) -> Collection[str]:
+    exchange = sending()
+    if not isinstance(exchange, _Httpx):
+        return ()
+    exchange.hops += 1
+    request.extensions = {**extensions, "timeout": exchange.timeouts(extensions.get("timeout", _NO_TIMEOUTS))}
+    return exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
 
 
 def _origin(url: Any) -> Origin:
@@ -111,6 +110,12 @@ class _Httpx(Request):
             self._request.stream._is_stream_consumed = False
         return self._client_send(self._request, **self._options)
 
+    def timeouts(self, own: dict[str, float | None]) -> dict[str, float | None]:
+        limit = self.attempt.timeout
+        if limit and own == _NO_TIMEOUTS:
+            return {"connect": limit, "read": limit, "write": limit, "pool": limit}
+        return {phase: shorter(own.get(phase), limit) for phase in _PHASES}
+
     def can_resend_body(self) -> bool:
         body = self._request.stream
         if isinstance(body, self._library.ByteStream) or self._start is not None:
@@ -146,6 +151,24 @@ class _Blocking(_Httpx, BlockingRequest):
 
 
 class _Async(_Httpx, AsyncRequest):
+    def timeouts(self, own: dict[str, float | None]) -> dict[str, float | None]:
+        limit = self.attempt.timeout
+        if limit is None:
+            return super().timeouts(own)
+        # These two end before the attempt's timer does, since they prove that nothing was sent.
+        early = self.inner_limit(limit)
+        timeouts = {
+            **own,
+            "connect": shorter(own.get("connect"), early),
+            "pool": shorter(own.get("pool"), early),
+        }
+        if self._options.get("stream"):  # Its body is read after the timer has stopped.
+            timeouts["read"] = shorter(own.get("read"), limit)
+        return timeouts
+
+    def timeout_error(self) -> Any:
+        return self._library.ReadTimeout("timed out", request=self._request)
+
     def discard(self, response: Any) -> Any:
         return response.aclose()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import requests
 import urllib3
+from requests.adapters import HTTPAdapter
 from urllib3 import exceptions
 
 from stormsail.integrations.http.request import BlockingRequest, position, sending, shorter
@@ -24,19 +25,19 @@ def base_url(session: requests.Session) -> str:
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
     send, get_adapter = session.send, session.get_adapter
 
-    def own_exchange() -> _Request | None:
-        exchange = sending()
-        return exchange if isinstance(exchange, _Request) and exchange.routes is routes else None
-
     def guarded(request: Any, **options: Any) -> Any:
-        if own_exchange() or not isinstance(request, requests.PreparedRequest):
+        outer = sending()
+        is_hop = outer is not None and outer.in_flight and outer.routes is routes
+        if is_hop or not isinstance(request, requests.PreparedRequest):
             return send(request, **options)
         exchange = _Request(routes, send, request, options)
-        return exchange.run(exchange.dependency())
+        return exchange.run(routes.only or exchange.dependency())
 
     def adapter_for(url: str) -> Any:
-        exchange = own_exchange()
-        return _Hop(exchange, get_adapter(url)) if exchange else get_adapter(url)
+        exchange: Any = sending()
+        if exchange is not None and exchange.in_flight and exchange.routes is routes:
+            return _Hop(exchange, get_adapter(url))
+        return get_adapter(url)
 
     session.send, session.get_adapter = guarded, adapter_for
 
@@ -63,9 +64,10 @@ class _Request(BlockingRequest):
         self._session_send = send
         self._request = request
         self._options = options
-        if _phases(options.get("timeout"))[-1] is not None:
+        timeout = options.get("timeout")
+        if timeout is not None and _phases(timeout)[-1] is not None:
             self.default_timeout = None
-        self._in_memory = request.body is None or isinstance(request.body, bytes | str)
+        self._in_memory = request.body is None or isinstance(request.body, (bytes, str))
         self._start = None if self._in_memory else position(request.body)
 
     def origin(self) -> Origin:
@@ -125,19 +127,27 @@ class _Hop:
     def send(self, request: Any, timeout: Any = None, **options: Any) -> Any:
         exchange = self._exchange
         exchange.adapter = self._adapter
-        connect, read = _phases(timeout)
-        total = exchange.attempt.timeout and max(exchange.time_left(), 0.001)
-        timeout = urllib3.Timeout(total, shorter(connect, total), shorter(read, total))
-        if not isinstance(self._adapter, requests.adapters.HTTPAdapter):
-            timeout = (shorter(connect, total), shorter(read, total))
-        added = exchange.hop(request.headers, _origin, request.url)
+        exchange.hops += 1
+        total = exchange.attempt.timeout
+        if total and exchange.hops > 1:
+            total = max(exchange.time_left(), 0.001)
+        if total and timeout is None:
+            connect = read = total
+        else:
+            connect, read = (shorter(phase, total) for phase in _phases(timeout))
+        added = (
+            exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
+        )
+        # Only urllib3's own class can say that connecting and waiting for the answer share one limit.
+        shared = isinstance(self._adapter, HTTPAdapter)
+        timeout = urllib3.Timeout(total, connect, read) if shared else (connect, read)
         try:
             response = self._adapter.send(request, timeout=timeout, **options)
         finally:
             for name in added:  # A redirect copies this request.
                 del request.headers[name]
         if total and not options.get("stream"):
-            _limit_reads(response.raw, exchange, shorter(read, total))
+            _limit_reads(response.raw, exchange, read)
         return response
 
 
@@ -146,7 +156,7 @@ def _limit_reads(raw: Any, exchange: _Request, each: float) -> None:
     reader: Any = getattr(getattr(getattr(raw, "_fp", None), "fp", None), "raw", None)
     if not isinstance(reader, socket.SocketIO):
         return
-    connection = vars(reader)["_sock"]
+    connection = reader._sock  # type: ignore[attr-defined]
 
     def readinto(buffer: Any) -> Any:
         left = exchange.time_left()
@@ -155,7 +165,7 @@ def _limit_reads(raw: Any, exchange: _Request, each: float) -> None:
         connection.settimeout(min(each, left))
         return connection.recv_into(buffer)
 
-    vars(reader)["readinto"] = readinto
+    reader.readinto = readinto  # type: ignore[assignment]
 
 
 class _WatchedBody(urllib3.HTTPResponse):

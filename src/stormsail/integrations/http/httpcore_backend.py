@@ -1,7 +1,7 @@
 """The sockets under httpx and httpx2.
 
-Their timeouts are for each read and write, so a server that trickles would hold a request for ever. Here
-each is cut to what is left of the attempt.
+Their timeouts are for each read and write, so a server that trickles would hold a blocking request for ever.
+Here each is cut to what is left of the attempt. Async connections get lookups that do not hold each other up.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from stormsail import clock
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import sending
+from stormsail.integrations.http.request import Request, sending
 
 # How long one of a host's addresses has to connect before the next joins the race, as in RFC 8305.
 _HEAD_START = 0.25
@@ -31,7 +32,7 @@ def _cut(timeout: float | None, expired: type[Exception]) -> float | None:
     request = sending()
     if request is None or request.ends == math.inf:
         return timeout
-    left = request.time_left()
+    left = request.ends - clock.active.monotonic()
     if left <= 0:
         raise expired("timed out")
     return left if timeout is None or left < timeout else timeout
@@ -47,31 +48,22 @@ class _Wrapper:
 
 
 class _Stream(_Wrapper):
+    def __init__(self, inner: Any, core: ModuleType) -> None:
+        super().__init__(inner, core)
+        self.get_extra_info = inner.get_extra_info  # Asked on every request, and __getattr__ is slow.
+
     def read(self, max_bytes: int, timeout: float | None = None) -> Any:
         return self._inner.read(max_bytes, _cut(timeout, self._core.ReadTimeout))
 
     def write(self, buffer: bytes, timeout: float | None = None) -> Any:
         return self._inner.write(buffer, _cut(timeout, self._core.WriteTimeout) if buffer else timeout)
 
-    def get_extra_info(self, info: str) -> Any:  # Asked on every request, and __getattr__ is slow.
-        return self._inner.get_extra_info(info)
-
     def start_tls(self, ssl_context: Any, server_hostname: Any = None, timeout: float | None = None) -> Any:
-        return _Stream(self._start_tls(ssl_context, server_hostname, timeout), self._core)
-
-    def _start_tls(self, ssl_context: Any, server_hostname: Any, timeout: float | None) -> Any:
         request = sending()
         if request is not None and timeout is not None:
             # Never raised from here: only the inner stream closes its socket when a handshake fails.
             timeout = min(timeout, max(request.time_left(), 0.001))
-        return self._inner.start_tls(ssl_context, server_hostname, timeout)
-
-
-class _AsyncStream(_Stream):
-    async def start_tls(
-        self, ssl_context: Any, server_hostname: Any = None, timeout: float | None = None
-    ) -> Any:
-        return _AsyncStream(await self._start_tls(ssl_context, server_hostname, timeout), self._core)
+        return _Stream(self._inner.start_tls(ssl_context, server_hostname, timeout), self._core)
 
 
 class _Backend(_Wrapper):
@@ -82,21 +74,23 @@ class _Backend(_Wrapper):
 
 class _AsyncBackend(_Backend):
     async def connect_tcp(self, host: str, port: int, timeout: float | None = None, **options: Any) -> Any:
-        timeout = _cut(timeout, self._core.ConnectTimeout)
         request = sending()
         # A backend of the application's own may check or map names, so it must see them.
         stock = type(self._inner) in (self._core._backends.auto.AutoBackend, self._core.AnyIOBackend)
         if request is None or not stock or _is_address(host):
-            return _AsyncStream(await self._inner.connect_tcp(host, port, timeout, **options), self._core)
+            return await self._inner.connect_tcp(host, port, timeout, **options)
         try:
             found = await resolver.within(request.inner_limit(timeout), host, resolver.look_up(host, port))
         except OSError as error:
             raise self._core.ConnectError(str(error)) from error
-        return _AsyncStream(await self._race(_in_turns(found), port, timeout, options), self._core)
+        return await self._race(request, _in_turns(found), port, timeout, options)
 
-    async def _race(self, addresses: list[str], port: int, timeout: float | None, options: Any) -> Any:
+    async def _race(
+        self, request: Request, addresses: list[str], port: int, timeout: float | None, options: Any
+    ) -> Any:
         async def connect(address: str) -> Any:
             left = _cut(timeout, self._core.ConnectTimeout)
+            left = left and request.inner_limit(left)
             return await self._inner.connect_tcp(address, port, left, **options)
 
         if len(addresses) == 1:

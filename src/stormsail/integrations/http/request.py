@@ -7,12 +7,13 @@ redirects and authentication make several. Only a failure of the first hop can p
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Collection, MutableMapping
 from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
 from stormsail import clock, context, outcome
+from stormsail.errors import CallTimeoutError
 from stormsail.guards import Attempt, Dependency, Exchange, PerKey
 from stormsail.integrations.http.routes import Origin, Routes
 from stormsail.outcome import Outcome
@@ -25,15 +26,11 @@ _INNER_SHARE = 0.9
 
 _IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PUT", "DELETE"})
 _KEY_HEADERS = ("Idempotency-Key", "X-Idempotency-Key")
-_NO_HEADERS: list[str] = []
+_OK = Outcome.OK
 
+# The guarded request that the running code is part of. A task that it started may outlive it.
 _sending: ContextVar[Request | None] = ContextVar("stormsail.http.sending", default=None)
-
-
-def sending() -> Request | None:
-    """The guarded request that the running code is part of."""
-    request = _sending.get()
-    return request if request is not None and request.in_flight else None
+sending = _sending.get
 
 
 class Request(Exchange[Any]):
@@ -98,21 +95,17 @@ class Request(Exchange[Any]):
         """A little less than `seconds`, unless the deadline is what ends them, which is no failure."""
         if seconds is None:
             return math.inf
-        return seconds if self.attempt._cut else seconds * _INNER_SHARE
+        return seconds if self.attempt.cut else seconds * _INNER_SHARE
 
-    def hop(self, headers: MutableMapping[str, Any], origin: Callable[[Any], Origin], url: Any) -> list[str]:
-        """Count a hop and add the step's headers, if it may have them. Remove the names returned after it."""
-        self.hops += 1
-        own = self.routes.own
-        if not own or context.step_attempt.get() is None:
-            return _NO_HEADERS
-        if origin(url) not in own or origin(url) != self.origin():
-            return _NO_HEADERS
+    def add_step_headers(self, headers: MutableMapping[str, Any], origin: Origin) -> Collection[str]:
+        """Add them to a hop that may have them, and return their names."""
+        if context.step_attempt.get() is None or origin not in self.routes.own or origin != self.origin():
+            return ()
         from stormsail.isolation import step_headers
 
         added = step_headers()
         headers.update(added)
-        return list(added)
+        return added
 
     def body_pending(self) -> Callable[[BaseException | None], object]:
         self.attempt.keep_open()
@@ -121,7 +114,7 @@ class Request(Exchange[Any]):
 
     def classify_response(self, response: Any) -> Outcome:
         status = self.status(response)
-        return Outcome.OK if status < 400 else self._judged(outcome.classify_status(status))
+        return _OK if status < 400 else self._judged(outcome.classify_status(status))
 
     def retry_after(self, response: Any) -> float | None:
         seconds = outcome.parse_retry_after(response.headers.get("Retry-After"))
@@ -136,12 +129,6 @@ class Request(Exchange[Any]):
             verdict = Outcome.UNKNOWN
         self.may_have_acted |= verdict is Outcome.UNKNOWN
         return verdict
-
-    def _begin(self, attempt: Attempt) -> None:
-        self.attempt = attempt
-        self.hops = 0
-        self.ends = clock.active.monotonic() + (attempt.timeout or math.inf)
-        self.in_flight = True
 
     def _failed(self, error: Exception) -> None:
         if not self.hops or (self.hops == 1 and self.is_malformed(error)):
@@ -161,8 +148,11 @@ class Request(Exchange[Any]):
 
 
 class BlockingRequest(Request):
+    """Its adapter cuts each wait on the socket to the time left."""
+
     def send(self, attempt: Attempt) -> Any:
-        self._begin(attempt)
+        self.attempt, self.hops, self.in_flight = attempt, 0, True
+        self.ends = attempt.started + (attempt.timeout or math.inf)
         token = _sending.set(self)
         try:
             response = self.call()
@@ -170,20 +160,37 @@ class BlockingRequest(Request):
             self._failed(error)
             raise
         finally:
-            self.in_flight = False
+            self.in_flight, self.ends = False, math.inf
             _sending.reset(token)
         self.watch_body(response)
         return response
 
 
 class AsyncRequest(Request):
+    """The dependency's one timer cancels it, which is cheaper than a timer for each wait on the socket."""
+
     call: Callable[[], Awaitable[Any]]
 
+    def timeout_error(self) -> Exception:
+        """The library's own."""
+        raise NotImplementedError
+
     async def send(self, attempt: Attempt) -> Any:
-        self._begin(attempt)
+        self.attempt, self.hops, self.in_flight = attempt, 0, True
+        self.ends = attempt.started + (attempt.timeout or math.inf)
+        gate = attempt.gate
         token = _sending.set(self)
         try:
-            response = await self.call()
+            try:
+                if attempt.timeout is None:
+                    response = await self.call()
+                else:
+                    with gate.watchdogs.watch(gate.timeout or self.default_timeout, attempt.started):
+                        response = await self.call()
+            except CallTimeoutError as error:
+                if error.dependency != gate.name:  # From a hook's own guarded call.
+                    raise
+                raise self.timeout_error() from None
         except Exception as error:
             self._failed(error)
             raise

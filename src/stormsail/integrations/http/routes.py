@@ -47,6 +47,7 @@ class Routes:
         several = isinstance(urls, Iterable) and not isinstance(urls, str)
         self.own = frozenset(map(_parse, urls)) if several else frozenset([_parse(urls)])
         self.dependency = dependency
+        self.only = dependency if isinstance(dependency, Dependency) else None
 
 
 def _parse(url: object) -> Origin:
