@@ -70,6 +70,7 @@ class Attempt:
         Then call `succeed`, `fail` or `abandon`. A response that counts as a failure ends the attempt anyway.
         """
         self.kept_open = True
+        self.__class__ = _KeptAttempt
 
     def answered(self, outcome: Outcome) -> None:
         if self.kept_open:
@@ -92,11 +93,9 @@ class Attempt:
         return self.gate.fail(self.ticket, self._start(), error, outcome, release=not self.keeps_slot)
 
     def abandon(self) -> None:
-        """Free the slot and count nothing. This happens by itself to an attempt that is dropped."""
+        """Free the slot and count nothing. This happens by itself to one that is kept open and dropped."""
         if self._open and self._end():
             self.gate.abandon(self.ticket)
-
-    __del__ = abandon
 
     def _start(self) -> float:
         return clock.active.monotonic() - self._answer[1] if self._answer else self.started
@@ -106,6 +105,13 @@ class Attempt:
             return bool(self._open) and self._open.pop()
         except IndexError:  # Another thread has just ended it.
             return False
+
+
+class _KeptAttempt(Attempt):
+    """Only one that outlives its exchange can be dropped, so only that pays for a finalizer."""
+
+    __slots__ = ()
+    __del__ = Attempt.abandon
 
 
 class Exchange(Generic[R]):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
+from sys import modules
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -27,9 +28,8 @@ if TYPE_CHECKING:
 
 _saga_body = context.saga_body.get
 _deadline = deadlines.current.get
-_enclosing = enclosing.current.get
-_enter = enclosing.current.set
-_leave = enclosing.current.reset
+# Only a program that has loaded the client adapters pays for telling them which attempt they are in.
+_ADAPTERS = "stormsail.integrations.http"
 
 
 def wrap(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
@@ -114,8 +114,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 probing.set(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             job = None
-            mark: enclosing.Mark = [gate, timeout, _enclosing()]
-            token = _enter(mark)
+            mark = enclosing.Mark(gate, timeout).enter() if _ADAPTERS in modules else None
             try:
                 if timeout is None and gate.interceptor is None:
                     result = guard.function(*args, **kwargs)
@@ -135,7 +134,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 ):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                verdict = enclosing.leave(mark, token, error)
+                verdict = mark.leave(error) if mark else None
                 ending = gate.fail(ticket, started, error, verdict, release=not (job and job.straggling))
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
@@ -143,15 +142,15 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                     raise
                 failure = error
             else:
-                mark[0] = None
-                _leave(token)
                 if type(result) is CoroutineType:
+                    if mark:
+                        mark.leave()
                     gate.abandon(ticket)
                     raise guard.returned_coroutine(result)
-                if len(mark) == 3:
+                if mark is None:
                     gate.succeed(ticket, started)
                 else:
-                    enclosing.succeed(mark, gate, ticket, started)
+                    mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
                 failure = None
@@ -196,8 +195,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
             work = guard.function
             if gate.interceptor is not None:
                 work = partial(_intercepted, gate.interceptor.around_async, work)
-            mark: enclosing.Mark = [gate, timeout, _enclosing()]
-            token = _enter(mark)
+            mark = enclosing.Mark(gate, timeout).enter() if _ADAPTERS in modules else None
             try:
                 if timeout is None and _deadline() is None:
                     result = await work(*args, **kwargs)
@@ -207,19 +205,17 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 if guard.fails_if is not None and guard.fails_if(result):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                ending = gate.fail(ticket, started, error, enclosing.leave(mark, token, error))
+                ending = gate.fail(ticket, started, error, mark.leave(error) if mark else None)
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
                         guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
-                mark[0] = None
-                _leave(token)
-                if len(mark) == 3:
+                if mark is None:
                     gate.succeed(ticket, started)
                 else:
-                    enclosing.succeed(mark, gate, ticket, started)
+                    mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
                 failure = None

@@ -7,7 +7,7 @@ fallback, and the timeout applies to each item, not to the time that the reader 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
@@ -47,7 +47,7 @@ class _Stream(Exchange[Step]):
         attempt.keep_open()
         self.attempt = attempt
         self.generator = generator = self.guard.function(*self.args, **self.kwargs)
-        self.mark: enclosing.Mark = [None, self.guard.timeout_under(attempt.gate), enclosing.current.get()]
+        self.mark = enclosing.Mark(attempt.gate, self.guard.timeout_under(attempt.gate))
         self.variables = copy_context()
         self.variables.run(enclosing.current.set, self.mark)
         interceptor = attempt.gate.interceptor
@@ -99,14 +99,11 @@ class _Stream(Exchange[Step]):
 
     @contextmanager
     def _enclosing(self) -> Iterator[None]:
-        self.mark[0] = self.attempt.gate
-        token = enclosing.current.set(self.mark)
+        self.mark.enter()
         try:
             yield
         finally:
-            self.mark[0] = None
-            with suppress(ValueError):  # The garbage collector closes a dropped coroutine from any context.
-                enclosing.current.reset(token)
+            self.mark.leave()
 
     def _probing(self) -> AbstractContextManager[None]:
         return nullcontext() if self.attempt.ticket.probe_of is None else _as_probe(self.attempt)

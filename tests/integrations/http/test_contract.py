@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import socket
 from email.utils import formatdate
 
 import pytest
@@ -17,6 +18,7 @@ from stormsail import (
     Retry,
 )
 from stormsail.isolation import step_headers
+from stormsail.testing import UnguardedCallError, forbid_unguarded
 from tests.integrations.http.wire import DRIVERS, cut_body, drop, garbage, reply, stall_body
 
 KEYED = {"idempotency-key": "k1"}
@@ -246,3 +248,27 @@ async def test_a_third_party_cannot_redirect_the_steps_headers_onto_a_request(
     other_server.play(reply(307, Location=server.url))
     await guarded(Dependency("api"), own_service=server.url).post(other_server.url, body=b"pay")
     assert [carried(seen) for seen in server.seen] == [{}]
+
+
+async def test_an_injected_fault_counts_and_is_raised_as_it_is(guarded, server, outcomes):
+    class Resets:
+        def around(self, proceed):
+            raise ConnectionResetError
+
+        async def around_async(self, proceed):
+            raise ConnectionResetError
+
+    api = Dependency("api")
+    api.intercept(Resets())
+    with pytest.raises(ConnectionResetError):
+        await guarded(api).post(server.url)
+    assert (outcomes, server.seen) == (["unknown"], [])
+
+
+async def test_the_check_for_unguarded_calls_accepts_a_guarded_client(guarded, server, other_server):
+    client = guarded(PerKey("hosts"))
+    with pytest.raises(UnguardedCallError) as caught, forbid_unguarded():
+        await client.post(f"http://healthy.test:{server.port}", body=b"pay")
+        socket.create_connection(("127.0.0.1", other_server.port)).close()
+    [line] = str(caught.value).splitlines()
+    assert f":{other_server.port} was called outside any guard" in line

@@ -12,6 +12,7 @@ from stormsail import (
     BulkheadFullError,
     Dependency,
     Engine,
+    NotSentError,
     RateLimit,
     RateLimitedError,
     RefusedError,
@@ -181,3 +182,17 @@ async def test_a_step_that_claims_a_refusal_is_undone_if_its_request_ended_unkno
             await engine.run(pay())
     assert [seen.headers["Stormsail-Undo"] for seen in server.seen] == ["0"] + ["1"] * undone
     assert len({seen.headers["Stormsail-Key"] for seen in server.seen}) == 1
+
+
+async def test_a_function_may_declare_that_an_answered_request_had_no_effect(guarded, server, outcomes):
+    api = Dependency("api")
+    client = guarded(api)
+
+    @api.guard
+    async def pay():
+        raise NotSentError((await client.post(server.url)).body)
+
+    server.play(reply(200, b"busy"))
+    with pytest.raises(NotSentError):
+        await pay()
+    assert outcomes == ["not_sent"]

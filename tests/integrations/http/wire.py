@@ -87,8 +87,10 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
         self.seen, self.script, self.go_on = [], [reply()], threading.Event()
         self.port = self.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
@@ -132,8 +134,11 @@ class Answer(NamedTuple):
 
 
 @functools.cache
-def _tls():
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's certificates takes long.
+def _tls(trust):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading the system's certificates takes long.
+    if trust:
+        context.load_verify_locations(trust)
+    return context
 
 
 class Driver:
@@ -175,10 +180,10 @@ class Httpx(Driver):
         self.status_error = self.library.HTTPStatusError
         super().__init__(*args, **options)
 
-    def make(self, raising=False):
+    def make(self, raising=False, trust=None):
         hooks = {"response": [self.raise_for_status] * raising}
         kind = self.library.AsyncClient if self.is_async else self.library.Client
-        return kind(follow_redirects=True, verify=_tls(), trust_env=False, event_hooks=hooks)
+        return kind(follow_redirects=True, verify=_tls(trust), trust_env=False, event_hooks=hooks)
 
     def raise_for_status(self, response):
         response.raise_for_status()
@@ -226,9 +231,9 @@ class Requests(Driver):
     timeouts = (requests.Timeout, requests.ConnectionError)  # The second is for a body that stalls.
     malformed, status_error = requests.exceptions.InvalidSchema, requests.HTTPError
 
-    def make(self, raising=False):
+    def make(self, raising=False, trust=None):
         session = requests.Session()
-        session.trust_env = False
+        session.trust_env, session.verify = False, trust or True
         session.hooks["response"] = [
             lambda answer, **_: answer.content and answer.raise_for_status()
         ] * raising
@@ -246,8 +251,10 @@ class Aiohttp(Driver):
     response_type, errors, timeouts = aiohttp.ClientResponse, aiohttp.ClientError, TimeoutError
     malformed, status_error = aiohttp.NonHttpUrlClientError, aiohttp.ClientResponseError
 
-    def make(self, raising=False):
-        return aiohttp.ClientSession(raise_for_status=raising)
+    def make(self, raising=False, trust=None):
+        return aiohttp.ClientSession(
+            raise_for_status=raising, connector=aiohttp.TCPConnector(ssl=_tls(trust))
+        )
 
     async def send(self, method, url, stream, body=None, **options):
         if "timeout" in options:

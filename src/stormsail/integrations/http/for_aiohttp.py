@@ -154,9 +154,12 @@ class _Request(AsyncRequest):
 
     def call(self) -> Any:
         own, limit = self._own_timeout, self.attempt.timeout
-        # Running out of the total says nothing about how far the request got; running out of this does.
-        connect = self.inner_limit(shorter(own.total or None, limit) if own else limit)
-        self.connect_timeout = connect = shorter(own.connect or None, connect) if own else connect
+        # Running out of the whole says nothing about how far the request got; running out of this does.
+        if own is None:
+            connect = self.inner_limit(limit)
+        else:
+            connect = shorter(own.connect or None, self.inner_limit(shorter(own.total or None, limit)))
+        self.connect_timeout = connect
         self._options["timeout"] = _timeouts(own, connect)
         return self._session_send(self.method, self._url, **self._options)
 
@@ -186,9 +189,10 @@ class _Request(AsyncRequest):
         )
 
     def watch_body(self, response: Any) -> None:
-        content, connection = response.content, response._connection
-        if connection is None or content.is_eof() or response.status == 101:
-            return
+        if response._connection is not None and not response.content.is_eof() and response.status != 101:
+            self._watch(response, response.content, response._connection)
+
+    def _watch(self, response: Any, content: Any, connection: Any) -> None:
         end, timer = self.body_pending(), response._timer
 
         def expire() -> None:

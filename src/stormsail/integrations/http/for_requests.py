@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -126,7 +127,7 @@ class _Hop:
 
     def send(self, request: Any, timeout: Any = None, **options: Any) -> Any:
         exchange = self._exchange
-        exchange.adapter = self._adapter
+        adapter = exchange.adapter = self._adapter
         exchange.hops += 1
         total = exchange.attempt.timeout
         if total and exchange.hops > 1:
@@ -139,33 +140,39 @@ class _Hop:
             exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
         )
         # Only urllib3's own class can say that connecting and waiting for the answer share one limit.
-        shared = isinstance(self._adapter, HTTPAdapter)
-        timeout = urllib3.Timeout(total, connect, read) if shared else (connect, read)
+        shared = isinstance(adapter, HTTPAdapter)
+        if not shared:
+            timeout = (connect, read)
+        elif timeout is None:
+            timeout = _whole(connect)
+        else:
+            timeout = urllib3.Timeout(total, connect, read)
         try:
-            response = self._adapter.send(request, timeout=timeout, **options)
+            response = adapter.send(request, timeout=timeout, **options)
         finally:
             for name in added:  # A redirect copies this request.
                 del request.headers[name]
         if total and not options.get("stream"):
-            _limit_reads(response.raw, exchange, read)
+            try:
+                reader = response.raw._fp.fp.raw
+                reader.readinto = partial(_read_in_time, reader._sock, exchange, read)
+            except AttributeError:  # It has no body, or is a mock's.
+                pass
         return response
 
 
-def _limit_reads(raw: Any, exchange: _Request, each: float) -> None:
+@lru_cache(maxsize=64)
+def _whole(seconds: float) -> urllib3.Timeout:
+    return urllib3.Timeout(seconds, None, None)  # urllib3 starts the clock on a copy.
+
+
+def _read_in_time(connection: socket.socket, exchange: _Request, each: float, buffer: Any) -> int:
     """A socket's timeout is for each read, so a body that trickles would hold the request for ever."""
-    reader: Any = getattr(getattr(getattr(raw, "_fp", None), "fp", None), "raw", None)
-    if not isinstance(reader, socket.SocketIO):
-        return
-    connection = reader._sock  # type: ignore[attr-defined]
-
-    def readinto(buffer: Any) -> Any:
-        left = exchange.time_left()
-        if left <= 0:
-            raise TimeoutError("timed out")
-        connection.settimeout(min(each, left))
-        return connection.recv_into(buffer)
-
-    reader.readinto = readinto  # type: ignore[assignment]
+    left = exchange.time_left()
+    if left <= 0:
+        raise TimeoutError("timed out")
+    connection.settimeout(min(each, left))
+    return connection.recv_into(buffer)
 
 
 class _WatchedBody(urllib3.HTTPResponse):

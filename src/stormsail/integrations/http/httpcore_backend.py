@@ -38,25 +38,19 @@ def _cut(timeout: float | None, expired: type[Exception]) -> float | None:
     return left if timeout is None or left < timeout else timeout
 
 
-class _Wrapper:
+class _Stream:
     def __init__(self, inner: Any, core: ModuleType) -> None:
         self._inner = inner
         self._core = core
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-
-class _Stream(_Wrapper):
-    def __init__(self, inner: Any, core: ModuleType) -> None:
-        super().__init__(inner, core)
-        self.get_extra_info = inner.get_extra_info  # Asked on every request, and __getattr__ is slow.
+        self.close = inner.close
+        self.get_extra_info = inner.get_extra_info
 
     def read(self, max_bytes: int, timeout: float | None = None) -> Any:
         return self._inner.read(max_bytes, _cut(timeout, self._core.ReadTimeout))
 
-    def write(self, buffer: bytes, timeout: float | None = None) -> Any:
-        return self._inner.write(buffer, _cut(timeout, self._core.WriteTimeout) if buffer else timeout)
+    def write(self, buffer: bytes, timeout: float | None = None) -> None:
+        if buffer:
+            self._inner.write(buffer, _cut(timeout, self._core.WriteTimeout))
 
     def start_tls(self, ssl_context: Any, server_hostname: Any = None, timeout: float | None = None) -> Any:
         request = sending()
@@ -66,7 +60,14 @@ class _Stream(_Wrapper):
         return _Stream(self._inner.start_tls(ssl_context, server_hostname, timeout), self._core)
 
 
-class _Backend(_Wrapper):
+class _Backend:
+    def __init__(self, inner: Any, core: ModuleType) -> None:
+        self._inner = inner
+        self._core = core
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
     def connect_tcp(self, host: str, port: int, timeout: float | None = None, **options: Any) -> Any:
         timeout = _cut(timeout, self._core.ConnectTimeout)
         return _Stream(self._inner.connect_tcp(host, port, timeout, **options), self._core)
