@@ -3,12 +3,10 @@
 import asyncio
 import types
 
-import django
 import fastapi
 import flask
 import httpx
 import pytest
-from django.conf import settings
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.http import JsonResponse
@@ -18,6 +16,7 @@ from werkzeug.middleware.proxy_fix import ProxyFix
 
 from stormsail.integrations.web import ASGIMiddleware, WSGIMiddleware
 from stormsail.integrations.web.django import health
+from tests.connections.clients import django_settings
 from tests.degradation.conftest import no_leftovers, switches_on  # noqa: F401
 
 
@@ -81,9 +80,6 @@ def on_django(handler, how):
     view = async_view if how.endswith("-async") else lambda request: JsonResponse(handler())
     urls = types.ModuleType("urls")
     urls.urlpatterns = [path("", view), path("health", health)]
-    if not settings.configured:
-        settings.configure()
-        django.setup()
     configured = override_settings(
         ROOT_URLCONF=urls,
         ALLOWED_HOSTS=["testserver"],
@@ -107,4 +103,5 @@ SETUPS = [
 @pytest.fixture(params=SETUPS, ids=lambda setup: f"{setup[0].__name__}-{setup[1]}")
 def serve(request):
     build, how = request.param
-    return lambda handler: build(handler, how)
+    with django_settings():
+        yield lambda handler: build(handler, how)

@@ -1,0 +1,1 @@
+"""An ordering API that keeps taking orders while its providers fail."""

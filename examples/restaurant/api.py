@@ -1,0 +1,97 @@
+"""The ordering API."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, nullcontext
+from pathlib import Path
+
+import msgspec
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from examples.restaurant import orders, providers
+from examples.restaurant.orders import Order
+from examples.restaurant.providers import capture, menus, needing, order_updates, ordering, payments, send_sms
+from stormsail import Engine
+from stormsail.degradation import current_report
+from stormsail.integrations.web import ASGIMiddleware
+from stormsail.settings import load_settings
+
+
+class Restaurant:
+    def __init__(self, db: sqlite3.Connection, engine: Engine, clients: providers.Providers) -> None:
+        self._db = db
+        self._engine = engine
+        self._clients = clients
+        self._writing = threading.Lock()
+
+    async def prices(self) -> dict[str, int]:
+        with needing(menus):
+            return await self._clients.prices()
+
+    async def place(self, order: Order, cents: int) -> int | None:
+        """What the order costs, or None if its id belongs to another."""
+        with needing(payments):
+            hold = await self._clients.hold(f"{order.fingerprint()}-{cents}", order.card, cents)
+        return await asyncio.to_thread(self._record, order, cents, hold)
+
+    def _record(self, order: Order, cents: int, hold: str) -> int | None:
+        """The order, its ticket, its charge and its message commit together, or none of them does."""
+        with self._writing, self._db as db:
+            if orders.insert(db, order, cents):
+                self._engine.enqueue(capture(order.id, hold), connection=db)
+                self._engine.enqueue(
+                    send_sms(order.phone, f"Order {order.id} is in the kitchen."), connection=db
+                )
+            return orders.price_of(db, order)
+
+
+async def show_menu(request: Request) -> Response:
+    prices = await request.state.restaurant.prices()
+    return JSONResponse({"prices": prices, "degraded": current_report().as_dict()})
+
+
+async def place_order(request: Request) -> Response:
+    restaurant: Restaurant = request.state.restaurant
+    try:
+        order = msgspec.json.decode(await request.body(), type=Order)
+    except msgspec.DecodeError as error:
+        return JSONResponse({"error": str(error)}, 400)
+    ordering.check()
+    prices = await restaurant.prices()
+    if unknown := sorted(set(order.dishes) - prices.keys()):
+        return JSONResponse({"error": f"not on the menu: {', '.join(unknown)}"}, 422)
+    try:
+        cents = await restaurant.place(order, sum(prices[dish] for dish in order.dishes))
+    except providers.CardDeclinedError:
+        return JSONResponse({"error": "the card was declined"}, 402)
+    if cents is None:
+        return JSONResponse({"error": "another order has this id"}, 409)
+    note = "We will text you now." if order_updates.available else "Our text to you will be late."
+    return JSONResponse({"id": order.id, "cents": cents, "note": note}, 201)
+
+
+@asynccontextmanager
+async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Restaurant]]:
+    database = os.environ["RESTAURANT_DB"]
+    store = f"sqlite:///{database}?shared=true"
+    with load_settings(Path(__file__).with_name("stormsail.toml")), closing(orders.connect(database)) as db:
+        async with (
+            providers.connected() as clients,
+            Engine(store, sagas=[capture, send_sms], resources=nullcontext(clients)) as engine,
+        ):
+            yield {"restaurant": Restaurant(db, engine, clients)}
+
+
+def create_app() -> Starlette:
+    return Starlette(
+        routes=[Route("/menu", show_menu), Route("/orders", place_order, methods=["POST"])],
+        middleware=[Middleware(ASGIMiddleware, health="/health")],
+        lifespan=lifespan,
+    )

@@ -1,0 +1,74 @@
+import asyncio
+import sqlite3
+from contextlib import closing
+
+import pytest
+import pytest_asyncio
+
+from examples.restaurant import demo
+from examples.restaurant.deployment import deployed, eventually
+from stormsail.integrations.web import HEADER
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+QUICK = {f"STORMSAIL_{name}__BREAKER__COOLDOWN": "1" for name in ("MENUS", "PAYMENTS", "SMS")}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def restaurant(tmp_path_factory):
+    async with deployed(tmp_path_factory.mktemp("restaurant"), **QUICK) as running:
+        yield running
+
+
+async def breaches(restaurant):
+    assert await eventually(restaurant.is_settled, 20)
+    return [breach for found in (await restaurant.audit()).values() for breach in found]
+
+
+async def test_the_demo_passes_through_three_outages_and_a_crash(tmp_path, monkeypatch, capsys):
+    for name, value in (QUICK | {"STORMSAIL_SMS__TIMEOUT": "1"}).items():
+        monkeypatch.setenv(name, value)
+    assert await demo.tell(tmp_path) == 0
+    assert "The audit passed" in capsys.readouterr().out
+
+
+async def test_an_order_sent_again_is_cooked_charged_and_texted_once(restaurant):
+    repeats = await asyncio.gather(*(restaurant.order(id="twice") for _ in range(5)))
+    assert [response.status_code for response in repeats] == [201] * 5
+    assert (await restaurant.order(id="twice", dishes=["soup"])).status_code == 409
+    assert await breaches(restaurant) == []
+
+
+async def test_bad_orders_are_refused_with_nothing_recorded(restaurant):
+    bad = [{"dishes": []}, {"id": "a b"}, {"tip": 1}, {"dishes": ["eel"]}, {"card": "card-declined"}]
+    assert [(await restaurant.order(**each)).status_code for each in bad] == [400, 400, 400, 422, 402]
+    assert await breaches(restaurant) == []
+
+
+async def test_a_hung_menu_service_gives_the_last_menu(restaurant):
+    fresh = (await restaurant.get("/menu")).json()
+    await restaurant.set_mode("menus", "hang")
+    stale = await restaurant.get("/menu")
+    await restaurant.set_mode("menus", "healthy")
+    assert stale.json()["prices"] == fresh["prices"]
+    assert stale.headers[HEADER].startswith('"menus";stale')
+
+
+async def test_a_throttled_message_goes_out_later(restaurant):
+    async def was_throttled():
+        return "throttle" in (await restaurant.books("sms"))["calls"]
+
+    await restaurant.set_mode("sms", "throttle")
+    await restaurant.order()
+    assert await eventually(was_throttled, 20)
+    await restaurant.set_mode("sms", "healthy")
+    assert await breaches(restaurant) == []
+
+
+async def test_the_audit_notices_a_lost_ticket(restaurant):
+    await restaurant.order(id="lost")
+    with closing(sqlite3.connect(restaurant.database, isolation_level=None, timeout=20)) as db:
+        db.execute("DELETE FROM tickets WHERE order_id = 'lost'")
+        found = await breaches(restaurant)
+        db.execute("INSERT INTO tickets VALUES ('lost', 'pie')")
+    assert found == ["lost is missing"]
