@@ -1,8 +1,12 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
+from stormsail.degradation import features
+from stormsail.fleet import Operator, keeper
 from stormsail.fleet.backend import backend_at
+from stormsail.guards import registry
+from tests.fleet.workers import Process, Worker
 
 
 @pytest.fixture
@@ -19,3 +23,41 @@ def url(request):
 def backend(url):
     with closing(backend_at(url, worker=True)) as backend:
         yield backend
+
+
+@pytest.fixture
+def operator(url):
+    with Operator(url) as operator:
+        yield operator
+
+
+@pytest.fixture
+def join(url, monkeypatch):
+    """Makes a worker in this process, with the dependency "payments"."""
+    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    with ExitStack() as stack:
+        yield lambda **options: stack.enter_context(closing(Worker(url, **options)))
+
+
+@pytest.fixture
+def spawn(url):
+    """Starts real processes, each running the code given."""
+    with ExitStack() as stack:
+
+        def start(count, code, **options):
+            processes = [stack.enter_context(closing(Process(url, code, options))) for _ in range(count)]
+            for process in processes:
+                assert process.answer() == "ready"
+            return processes
+
+        yield start
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
+    """`share` takes in all that is alive, which must not include what other tests left."""
+    monkeypatch.setattr(registry, "living", registry._Living())
+    monkeypatch.setattr(features, "_features", registry._Living())
+    features.reset()
+    yield
+    features.reset()

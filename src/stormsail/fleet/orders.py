@@ -9,7 +9,7 @@ from stormsail.fleet.records import Switch, Verdict, after
 
 def force(backend: Backend, name: str, forced: bool, sender: str, cause: str) -> tuple[int, Verdict | None]:
     def ordered(old: Verdict | None, now: int) -> Verdict:
-        return Verdict("forced" if forced else "closed", cause, after(old, now), sender=sender)
+        return Verdict("forced" if forced else "closed", cause, after(old, now), sender=sender, kept=True)
 
     result = records.change(backend, Verdict, name, ordered)
     records.note_action(backend, sender, f"forced {name} open" if forced else f"released {name}")

@@ -42,10 +42,12 @@ class Verdict(Record, frozen=True):
     until: int = 0
     failed_probes: int = 0
     sender: str | None = None  # The operator, if one decided.
+    # Once an operator has acted there is always a record, or a worker that missed the release would take
+    # its absence for a loss, and force the breaker again.
+    kept: bool = False
 
     def life(self, now: int) -> int:
-        # A release is kept too, or a worker that had been cut off would bring the forcing back.
-        return FOREVER if self.sender is not None else max(0, self.until - now) + HISTORY_MS
+        return FOREVER if self.kept else max(0, self.until - now) + HISTORY_MS
 
 
 class Switch(Record, frozen=True):

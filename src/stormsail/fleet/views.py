@@ -79,8 +79,8 @@ def dependency_view(
     forced = verdict is not None and verdict.state == "forced"
     whole = samples.total(periods.values())
     calls = samples.calls(whole)
-    # The period before this one is the newest that workers have sent.
-    last = max([now // SAMPLE_MS * SAMPLE_MS - SAMPLE_MS, *periods])
+    # Workers send each period within two seconds of its end.
+    last = max([(now - 2000) // SAMPLE_MS * SAMPLE_MS - SAMPLE_MS, *periods])
     beginnings = range(min(periods), last + 1, SAMPLE_MS) if periods else range(0)
     return DependencyView(
         name=name,

@@ -1,0 +1,156 @@
+"""One dependency's bulkhead and rate limit across the fleet."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from stormsail.fleet.backend import Backend, Lease, milliseconds
+from stormsail.fleet.link import LinkDownError, real_time
+from stormsail.fleet.site import Site
+from stormsail.guards import Bulkhead, RateLimit
+
+# A slot that is wanted again before it has gone back is used again, but not for long enough to go stale.
+_REUSE_SECONDS = 0.1
+
+
+@dataclass(slots=True)
+class _Slot:
+    holder: str
+    granted_at: float = -math.inf
+    sent_at: float = -math.inf  # When the server may last have heard of it.
+
+
+class SharedSlots:
+    """With the link down, the local bulkhead alone decides. Calls in flight are counted once it is back."""
+
+    def __init__(self, site: Site, name: str) -> None:
+        self._site = site
+        self._pool = f"slots:{name}"
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._held: deque[_Slot] = deque()
+        self._spare: deque[_Slot] = deque()
+        self._returning = False
+
+    def take(self, policy: Bulkhead) -> bool:
+        slot = self._reusable() or _Slot(self._site.new_holder())
+        link = self._site.link
+        if slot.granted_at == -math.inf and link.up:
+            slot.sent_at = real_time()
+            try:
+                if link.take(self._pool, policy.limit, slot.holder, milliseconds(self._site.lease)):
+                    return False
+                slot.granted_at = real_time()
+            except LinkDownError:
+                pass
+        self._held.append(slot)
+        return True
+
+    def free(self) -> None:
+        try:
+            slot = self._held.pop()
+        except IndexError:  # It was taken before a fork, or the bulkhead is not shared.
+            return
+        link = self._site.link
+        if link.up or self._on_server(slot):
+            self._spare.append(slot)
+            if link.up and not self._returning:
+                self._returning = True
+                link.post(self.give_back)
+
+    def give_back(self, backend: Backend) -> None:
+        self._returning = False
+        slots = []
+        while slot := self._pop_spare():
+            slots.append(slot)
+        try:
+            if slots:
+                backend.hold([Lease(self._pool, slot.holder, 0) for slot in slots])
+        except Exception:
+            self._spare.extend(filter(self._on_server, slots))
+            raise
+
+    def renewals(self) -> list[Lease]:
+        """Call this on the link's thread, or it could renew a slot that has just gone back."""
+        slots, now = self._held.copy(), real_time()
+        for slot in slots:
+            slot.sent_at = now
+        return [Lease(self._pool, slot.holder, milliseconds(self._site.lease)) for slot in slots]
+
+    def _on_server(self, slot: _Slot) -> bool:
+        return real_time() < slot.sent_at + self._site.lease
+
+    def _reusable(self) -> _Slot | None:
+        slot = self._pop_spare()
+        if slot is not None and real_time() > slot.granted_at + _REUSE_SECONDS:
+            self._spare.append(slot)
+            if self._site.link.up:
+                self._site.link.post(self.give_back)
+            return None
+        return slot
+
+    def _pop_spare(self) -> _Slot | None:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return None
+
+
+class SharedTurns:
+    """It remembers this process's turns, to keep to its share alone and to tell a server that lost them."""
+
+    def __init__(self, site: Site, name: str, group: str) -> None:
+        self._site = site
+        self._pool = f"turns:{name}"
+        self._group = group
+        self._policy: RateLimit | None = None
+        self._full_until = -math.inf
+        self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._turns: deque[tuple[float, str]] = deque()
+
+    def take(self, policy: RateLimit) -> float:
+        if policy != self._policy:
+            self._policy, self._full_until = policy, -math.inf
+        # Turns are never given back, so there is no need to ask before the first one ends.
+        if (wait := self._full_until - real_time()) > 0:
+            return wait
+        holder = self._site.new_holder()
+        try:
+            # One more, since the server's time is rounded down.
+            wait = self._site.link.take(self._pool, policy.limit, holder, milliseconds(policy.per) + 1)
+        except LinkDownError:
+            return self._record(holder, *share_of(policy, self._site.sharers(self._group)), alone=True)
+        if wait:
+            self._full_until = real_time() + wait
+            return wait
+        return self._record(holder, *share_of(policy, self._site.sharers(self._group)), alone=False)
+
+    def taken_since(self, since: float) -> list[Lease]:
+        with self._lock:
+            turns = [turn for turn in self._turns if turn[0] >= since]
+        began = real_time() - (self._policy.per if self._policy else 0)
+        return [Lease(self._pool, holder, milliseconds(at - began)) for at, holder in turns if at > began]
+
+    def _record(self, holder: str, limit: int, per: float, *, alone: bool) -> float:
+        with self._lock:
+            now, turns = real_time(), self._turns
+            while turns and turns[0][0] + per <= now:
+                turns.popleft()
+            if alone and len(turns) >= limit:
+                return turns[-limit][0] + per - now
+            turns.append((now, holder))
+            return 0.0
+
+
+def share_of(policy: RateLimit, workers: int) -> tuple[int, float]:
+    """Calls and seconds. With more workers than calls, each gets one call in a longer time."""
+    if workers <= policy.limit:
+        return policy.limit // workers, policy.per
+    return 1, policy.per * workers / policy.limit

@@ -1,0 +1,165 @@
+"""Switches sharing on for a process, and for the children that it forks."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from stormsail import validate
+from stormsail.degradation import features
+from stormsail.errors import SettingError, UsageError
+from stormsail.fleet.backend import backend_at
+from stormsail.fleet.board import Board
+from stormsail.fleet.keeper import Keeper
+from stormsail.fleet.members import Members
+from stormsail.fleet.reporting import Sampler
+from stormsail.fleet.site import Site
+from stormsail.guards import registry
+
+_JOINING_SECONDS = 2
+
+
+class Fleet:
+    """This process's part in a fleet. `share` makes it."""
+
+    def __init__(self, url: str, settings: _Settings) -> None:
+        backend = backend_at(url, worker=True)
+        backend.check()
+        self._url, self._settings = url, settings
+        self._site = Site(backend, settings.timeout, settings.lease, settings.workers)
+        self._board = Board(self._site)
+        self._members = Members(self._site, self._board, settings.exclude, settings.bulkheads)
+        self._sampler = Sampler(self._site)
+        self._undo = [
+            registry.created.listen(self._members.add),
+            features.switches.listen(self._board.hear_switch),
+            features.created.listen(lambda _: setattr(self._members, "changed", True)),
+            self._members.remove_all,
+        ]
+        if settings.samples:
+            self._undo.append(registry.observe(self._sampler.meter_for))
+        for dependency in registry.dependencies():
+            self._members.add(dependency)
+        self._keeper = Keeper(self._site, self._board, self._members, self._sampler)
+
+    def __repr__(self) -> str:
+        return f"Fleet({str(self._site.link.backend)!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def connected(self) -> bool:
+        """False while this process guards its calls alone."""
+        return self._site.link.up
+
+    def close(self) -> None:
+        """Send what is unsent, and go back to local guards, in the state they are in. Exiting does this."""
+        global _current
+        with _lock:
+            if _current is not self:
+                return
+            _current = None
+        self._keeper.stop(_JOINING_SECONDS if self.connected else 0)
+        for undo in self._undo:
+            undo()
+
+    def _wait_to_join(self) -> None:
+        if not self._keeper.tried.wait(_JOINING_SECONDS):
+            self._site.link.mark_down(f"no answer in {_JOINING_SECONDS} s")
+
+    def _after_fork(self) -> None:
+        inherited = self._site.link.backend
+        self._site.connect(backend_at(self._url, worker=True))
+        self._site.link.post(lambda _: inherited.close())
+        self._members.after_fork()
+        self._sampler.after_fork()
+        self._keeper = Keeper(self._site, self._board, self._members, self._sampler)
+
+
+class _Settings(NamedTuple):
+    exclude: frozenset[str]
+    bulkheads: bool
+    samples: bool
+    workers: int
+    timeout: float
+    lease: float
+
+
+_current: Fleet | None = None
+_lock = threading.Lock()
+
+
+def share(
+    url: str,
+    *,
+    exclude: Iterable[str] = (),
+    bulkheads: bool = True,
+    samples: bool = True,
+    workers: int = 1,
+    timeout: validate.Duration = 0.5,
+    lease: validate.Duration = 10,
+) -> Fleet:
+    """Share every dependency and feature switch of this process, present and future, by name.
+
+    `url` is a Redis or Valkey server's, or an engine's store's. This waits up to two seconds to hear the
+    fleet's state. If it cannot, it logs why, and calls go on under local guards until it can.
+
+    `exclude` names dependencies that stay local. With `bulkheads=False`, so do all bulkheads. With
+    `samples=False`, calls are not timed for the operator. `workers` is the fewest processes to divide a rate
+    limit by when cut off. A call waits at most `timeout` for the server. A dead worker's slots are free
+    after `lease`.
+    """
+    global _current
+    if isinstance(exclude, str) or not isinstance(exclude, Iterable):
+        raise SettingError(f"exclude must be a list of dependencies' names, not {exclude!r}")
+    for field, flag in (("bulkheads", bulkheads), ("samples", samples)):
+        if not isinstance(flag, bool):
+            raise SettingError(f"{field} must be True or False, not {flag!r}")
+    settings = _Settings(
+        frozenset(validate.name("each name in exclude", name) for name in exclude),
+        bulkheads,
+        samples,
+        validate.count("workers", workers),
+        min(validate.seconds("timeout", timeout), threading.TIMEOUT_MAX),
+        validate.seconds("lease", lease),
+    )
+    if settings.lease < 0.3:
+        raise SettingError(f"lease must be at least 0.3 seconds, to leave time to renew it, not {lease!r}")
+    with _lock:
+        if _current is None:
+            _current = Fleet(url, settings)
+            _watch_process()
+        elif (_current._url, _current._settings) != (url, settings):
+            raise UsageError(
+                f"this process already shares its guards, as {_current}, with another URL or other options; "
+                "close that first"
+            )
+        fleet = _current
+    fleet._wait_to_join()
+    return fleet
+
+
+@functools.cache
+def _watch_process() -> None:
+    def at_exit() -> None:
+        if _current is not None:
+            _current.close()
+
+    def after_fork() -> None:
+        global _lock
+        _lock = threading.Lock()
+        if _current is not None:
+            _current._after_fork()
+
+    atexit.register(at_exit)
+    # Not threads.after_fork: this starts threads, so it must come after every repair that is made there.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=after_fork)
