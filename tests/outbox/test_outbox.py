@@ -99,6 +99,18 @@ async def test_a_taken_id_gives_its_call_and_the_transaction_goes_on(client, url
     assert sql(url, "SELECT saga, status FROM stormsail.runs") == [("trip", "pending")]
 
 
+@pytest.mark.parametrize("kind", ["sqlite/sqlite3", "postgresql/psycopg-async"])
+async def test_only_looking_finds_a_known_id_and_stores_no_new_one(client, url, store):
+    database = database_at(store)
+    await client.run(lambda c: enqueue(database, new_run("known"), c))
+    assert await client.run(lambda c: enqueue(database, new_run("new"), c, only_look=True)) is None
+    assert await client.run(lambda c: enqueue(database, new_run("known"), c, only_look=True)) == (
+        "trip",
+        '{"n":1}',
+    )
+    assert sql(url, "SELECT id FROM stormsail.runs") == [("known",)]
+
+
 @every_client
 async def test_a_worker_runs_what_an_unopened_engine_enqueued(client, store):
     web = Engine(store, sagas=[send_sms])

@@ -53,6 +53,20 @@ def test_a_commit_that_reports_an_error_takes_effect_once(join, monkeypatch, com
     assert (reply.verdict, sent, a.entries("x"), a.row("x").mail) == ("written", True, ["[]"], 1)
 
 
+@on_sqlite
+def test_a_routine_commit_on_sqlite_is_one_call(join, monkeypatch):
+    a = join("a")
+    a.write(creation("x", takes={"j": False}))
+    a.do(mailbox.send, "x", 1, "paid", "1", None)
+    with monkeypatch.context() as patch:
+        patch.setattr(a.writer.connection, "begin", None)
+        replies = a.commit(
+            creation("y", entry="[]", takes={"k": False}), Write("x", 0, 1, entry="[]", unlock=True)
+        )
+    assert [(reply.verdict, reply.mail) for reply in replies] == [("written", 0), ("written", 1)]
+    assert (a.do(locks.holders, "j"), a.do(locks.holders, "k"), a.entries("y")) == ([], ["y"], ["[]"])
+
+
 @on_servers
 @pytest.mark.parametrize("fault", ["lose reply", "lose request", "delay", "swallow"])
 @pytest.mark.parametrize("work", ["routine", "signal"])

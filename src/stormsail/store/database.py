@@ -118,7 +118,7 @@ def database_at(url: str) -> Database:
 
 @functools.cache
 def named_queries(dialect: str) -> Mapping[str, str]:
-    """The shared queries, and over them the dialect's own."""
+    """The shared queries, and over them the dialect's own. `{name}` puts one inside another."""
     folder = resources.files("stormsail.store")
     queries: dict[str, str] = {}
     for place in (folder / "queries", folder / dialect):
@@ -126,9 +126,10 @@ def named_queries(dialect: str) -> Mapping[str, str]:
             if file.name.endswith(".sql"):
                 parts = re.split(r"^-- name: (\w+).*$", file.read_text("utf-8"), flags=re.MULTILINE)
                 queries.update(zip(parts[1::2], parts[2::2], strict=True))
-    columns = ", ".join(RunRow.__struct_fields__)
+    queries = {name: re.sub(r"--.*", "", sql).strip() for name, sql in queries.items()}
+    parts_by_name = queries | {"run_columns": ", ".join(RunRow.__struct_fields__)}
     return {
-        name: re.sub(r"--.*", "", sql).strip().replace("{run_columns}", columns)
+        name: re.sub(r"\{(\w+)\}", lambda part: parts_by_name.get(part[1], part[0]).rstrip(";"), sql)
         for name, sql in queries.items()
     }
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from stormsail.errors import EngineClosedError
 from stormsail.store.database import BlockedError, real_time
-from stormsail.store.transactions import Job, Reader
+from stormsail.store.transactions import Job, Reader, log
 
 _MAX_BATCH = 1000
 _BLOCKED_SECONDS = 1
@@ -50,7 +50,10 @@ class Lane:
     def _deliver(self, jobs: list[Job], results: list[Any]) -> None:
         self.outstanding -= len(jobs)
         for job, result in zip(jobs, results, strict=True):
-            job.done(result)
+            try:
+                job.done(result)
+            except Exception:  # The rest of the batch must still hear.
+                log.exception("A reply from the store could not be handled")
 
     async def close(self) -> None:
         self._flush()

@@ -127,7 +127,7 @@ class Writer(Reader):
             if self._went_through() and doubted is jobs:
                 # With the reply went its word of any mail, so the worker is told to look.
                 return results or [Reply("written", stirred=True) for _ in jobs]
-        if self._database.remote and len(writes) == len(jobs) and is_routine(writes):
+        if not self._database.in_memory and len(writes) == len(jobs) and is_routine(writes):
             results = None
             self._in_doubt = jobs, None
             with contextlib.suppress(RacedError, BlockedError):

@@ -27,9 +27,7 @@ class Statement(NamedTuple):
 @functools.cache
 def _template(query: str) -> tuple[bytes, dict[str, bool]]:
     """The SQL, and its parameters in order, with whether each is JSON."""
-    queries = named_queries("postgresql")
-    # `{name}` is another query, inside this one. There its writes depend on this one's verdict.
-    sql = re.sub(r"\{(\w+)\}", lambda part: queries.get(part[1], part[0]).rstrip(";"), queries[query])
+    sql = named_queries("postgresql")[query]
     sql = sql.replace("{allowed}", "(SELECT allowed FROM verdict)" if query == "try_writes" else "TRUE")
     sql = re.sub(r"IN \((:\w+)\)", r"= ANY (\1)", re.sub(r"NOT IN \((:\w+)\)", r"<> ALL (\1)", sql))
     names: dict[str, bool] = {}

@@ -1,10 +1,10 @@
 -- name: renew_lease
 -- A commit that has been barred breaks NOT NULL, and so fails.
-INSERT INTO stormsail.workers AS workers (id, expires_at, commit_number, changes)
+INSERT INTO stormsail.workers (id, expires_at, commit_number, changes)
 SELECT :worker, {clock} + :lease, :commit_number, :changes WHERE {allowed}
 ON CONFLICT (id) DO UPDATE SET
-    expires_at = excluded.expires_at, changes = workers.changes + excluded.changes,
-    commit_number = CASE WHEN excluded.commit_number > workers.barred THEN excluded.commit_number END;
+    expires_at = excluded.expires_at, changes = stormsail.workers.changes + excluded.changes,
+    commit_number = CASE WHEN excluded.commit_number > stormsail.workers.barred THEN excluded.commit_number END;
 
 -- name: bar_commits
 -- Waits for a commit that is under way, and shuts out one that the network has yet to deliver.

@@ -54,6 +54,7 @@ class SqliteConnection:
         self._data_version: int | None = None
         self._in_use = threading.Lock()
         self._in_transaction = False
+        self._mail: dict[str, int] | None = None  # What `try_writes` saw. None until it is defined.
         if memory is None:
             _close_across_forks()
             _to_files.add(self)
@@ -111,7 +112,26 @@ class SqliteConnection:
 
     def run_alone(self, query: str, /, **parameters: Any) -> list[Any]:
         with self._in_use:
-            return self.run(query, **parameters)
+            return self._try_writes(parameters) if query == "try_writes" else self.run(query, **parameters)
+
+    def _try_writes(self, parameters: dict[str, Any]) -> list[Any]:
+        """One call that gives up the GIL once, so that the event loop works on while SQLite does."""
+        if self._mail is None:
+            mail: dict[str, int] = {}
+            self._open().create_function("note_mail", 2, mail.setdefault)
+            self._open().executescript(re.sub(r":(\w+)", r"NEW.\1", self._queries["define_try_writes"]))
+            self._mail = mail
+        self._mail.clear()
+        try:
+            self.run("try_writes", **parameters)
+        except sqlite3.Error as error:
+            if getattr(error, "sqlite_errorcode", None) in (
+                sqlite3.SQLITE_CONSTRAINT_TRIGGER,
+                sqlite3.SQLITE_BUSY,
+            ):
+                return []
+            raise
+        return [(self._mail,)]
 
     def has_news(self) -> bool:
         with self._in_use:
@@ -126,7 +146,7 @@ class SqliteConnection:
     def _disconnect(self) -> None:
         if self._sqlite is not None and not self._in_memory:
             self._sqlite.close()
-            self._sqlite = self._data_version = None
+            self._sqlite = self._data_version = self._mail = None
 
 
 @functools.cache
