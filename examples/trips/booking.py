@@ -3,10 +3,9 @@
 POST /trips           book the trip in the body; sending it again is safe, and gets the same answer
 GET /trips/ID         its state, once no saga is busy with it
 DELETE /trips/ID      cancel it
-GET /health           the state of each breaker
+GET /health           the breakers that are not closed
 """
 
-import math
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +13,7 @@ from contextlib import asynccontextmanager
 import httpx
 import msgspec
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -24,6 +24,7 @@ from examples.trips.model import Name, Trip
 from examples.trips.sagas import SAGAS, cancel_trip, create_trip
 from examples.trips.services.web import ERROR_HANDLERS
 from stormsail import Engine, RunConflictError, UnavailableError, resources
+from stormsail.integrations.web import ASGIMiddleware
 
 
 @asynccontextmanager
@@ -64,12 +65,8 @@ async def show(request: Request) -> Response:
     return JSONResponse({"id": trip_id, "state": state})
 
 
-async def health(request: Request) -> Response:
-    return JSONResponse({each.name: each.state for each in steps.DEPENDENCIES})
-
-
-async def unavailable(request: Request, error: UnavailableError) -> Response:
-    return JSONResponse({"error": str(error)}, 503, {"Retry-After": str(math.ceil(error.retry_after or 1))})
+async def service_failed(request: Request, error: Exception) -> Response:
+    return JSONResponse({"error": "a service failed, and nothing was changed"}, 502)
 
 
 @asynccontextmanager
@@ -83,7 +80,10 @@ def app() -> Starlette:
         Route("/trips", create, methods=["POST"]),
         Route("/trips/{id:path}", show),
         Route("/trips/{id:path}", cancel, methods=["DELETE"]),
-        Route("/health", health),
     ]
-    handlers = ERROR_HANDLERS | {UnavailableError: unavailable}
-    return Starlette(routes=routes, lifespan=lifespan, exception_handlers=handlers)
+    return Starlette(
+        routes=routes,
+        lifespan=lifespan,
+        middleware=[Middleware(ASGIMiddleware, health="/health")],  # An open breaker becomes a 503.
+        exception_handlers=ERROR_HANDLERS | {httpx.HTTPError: service_failed},
+    )

@@ -1,7 +1,7 @@
 """How a step reaches the services."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, overload
 
 import httpx
 import msgspec
@@ -9,6 +9,8 @@ import msgspec
 from examples.trips.model import REFUSALS
 from stormsail import current_step
 from stormsail.isolation import step_headers
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -19,7 +21,11 @@ class Services:
     urls: dict[str, str]
 
 
-async def call(service: str, operation: str, returns: Any = None, /, **arguments: object) -> Any:
+@overload
+async def call(service: str, operation: str, /, **arguments: object) -> object: ...
+@overload
+async def call(service: str, operation: str, returns: type[T], /, **arguments: object) -> T: ...
+async def call(service: str, operation: str, returns: Any = Any, /, **arguments: object) -> Any:
     services = current_step().resource(Services)
     response = await services.http.post(
         f"{services.urls[service]}/{operation}",

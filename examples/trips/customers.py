@@ -12,7 +12,7 @@ import msgspec
 from examples.trips.model import Trip
 
 AT_ONCE = 8
-PATIENCE = 120
+PATIENCE = 60
 OUTCOMES = {201: "approved", 402: "declined", 410: "sold out", 502: "undone by a failure"}
 
 
@@ -20,7 +20,6 @@ class Customers:
     def __init__(self, api: httpx.AsyncClient) -> None:
         self.api = api
         self.told: dict[str, str] = {}
-        self.turned_away = 0
 
     async def book(self, trips: list[Trip], on_answer: Callable[[], None]) -> None:
         waiting = iter(trips)
@@ -63,7 +62,6 @@ class Customers:
                     continue
                 if response.status_code != 503:
                     return response
-                self.turned_away += 1
                 await asyncio.sleep(float(response.headers["Retry-After"]))
 
 

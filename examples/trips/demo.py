@@ -31,10 +31,14 @@ async def cause_trouble(
         while len(customers.told) < int(total * share):
             await asyncio.sleep(0.005)
 
+    def half_done() -> int:
+        return list(books.states().values()).count("PENDING")
+
     async def follow_breaker(state: str, text: str) -> None:
         # With no trips left to book, no call would move it.
         while len(customers.told) < total:
-            if (await customers.api.get("/health")).json()["payments"] == state:
+            troubled = (await customers.api.get("/health")).json()["dependencies"]
+            if troubled.get("payments", "closed") == state:
                 story.event(text)
                 return
             await asyncio.sleep(0.05)
@@ -49,9 +53,10 @@ async def cause_trouble(
     await follow_breaker("closed", "One probe gets through, and the breaker closes.")
 
     await answered(0.6)
+    while not half_done() and len(customers.told) < total:
+        await asyncio.sleep(0)
     servers["booking"].kill()
-    half_done = {trip for trip, state in books.states().items() if state == "PENDING"}
-    story.event(f"The booking process gets SIGKILL, with {len(half_done)} trips half done.", "yellow")
+    story.event(f"The booking process gets SIGKILL. Trips left half done: {half_done()}.", "yellow")
     await servers["booking"].start()
     story.event("A new booking process starts, and takes them up where they stopped.")
 
@@ -99,12 +104,21 @@ async def demo(trips: list[Trip], books: Books, folder: Path, payments_url: str 
     story.event(f"{len(users)} users have {DEPOSIT} each, and {len(flights)} flights {SEATS} seats each.")
     async with deployed(folder, payments_url) as servers:
         story.event("Trips, flights, payments and the booking API run as four processes.")
-        customers = await book(story, trips, books, servers)
+        try:
+            customers = await book(story, trips, books, servers)
+        except Exception as error:
+            story.bad(f"The booking stopped: {error!r}")
+            for name, server in servers.items():  # Their logs go with the temporary folder.
+                if log := server.log.read_text()[-1000:]:
+                    story.bad(f"{name} logged: {log}")
+            return 1
 
     story.chapter("Auditing the three databases")
     passed = report(story, books.audit() | {"No customer misled": customers.misled(books.states())})
     passed &= await show_races(story)
-    story.chapter("The audit passed, and every race was prevented." if passed else "The demo FAILED.")
+    story.chapter(
+        "The audit passed, and each countermeasure prevented its race." if passed else "The demo FAILED."
+    )
     return 0 if passed else 1
 
 
@@ -115,7 +129,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="only check the file and print its trips")
     parser.add_argument("--payments", metavar="URL", help="an empty MongoDB or PostgreSQL database to use")
     options = parser.parse_args()
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
         trips = read_trips(options.file)
     except TripFileError as error:

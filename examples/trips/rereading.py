@@ -15,7 +15,7 @@ async def read_wallet(user: str) -> Wallet:
 
 @steps.payments_step
 async def save_charge(user: str, seen: Wallet, amount: Decimal) -> None:
-    await call("payments", "save_charge", list, user=user, seen=seen, amount=amount)
+    await call("payments", "save_charge", user=user, seen=seen, amount=amount)
 
 
 @save_charge.undo

@@ -27,4 +27,4 @@ async def cancel_trip(trip_id: str, wait: float = 30) -> None:
     await steps.refund(trip.user, trip.price)
 
 
-SAGAS = [create_trip, cancel_trip]
+SAGAS = (create_trip, cancel_trip)

@@ -20,7 +20,7 @@ payments_step = step(via=payments, retry=RETRY, patience=30)
 
 @trips_step
 async def open_trip(trip: Trip) -> None:
-    await call("trips", "open_trip", str, trip=trip)
+    await call("trips", "open_trip", trip=trip)
 
 
 @open_trip.undo
@@ -50,7 +50,7 @@ async def read_trip(trip_id: str) -> tuple[Trip, str]:
 
 @flights_step
 async def book_seat(trip_id: str, flight: str) -> None:
-    await call("flights", "book_seat", str, trip_id=trip_id, flight=flight)
+    await call("flights", "book_seat", trip_id=trip_id, flight=flight)
 
 
 @book_seat.undo

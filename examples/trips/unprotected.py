@@ -67,4 +67,4 @@ async def cancel_trip(trip_id: str) -> None:
     await steps.free_seat(trip_id)
 
 
-SAGAS = [create_trip, cancel_trip]
+SAGAS = (create_trip, cancel_trip)

@@ -14,7 +14,7 @@ from examples.trips.services import flights, payments, trips
 from examples.trips.services.web import service
 from stormsail import Engine
 
-SAGAS = [*sagas.SAGAS, *unprotected.SAGAS, create_trip_rereading]
+SAGAS = (*sagas.SAGAS, *unprotected.SAGAS, create_trip_rereading)
 
 Network = Callable[[httpx.Request], Awaitable[httpx.Response]]
 

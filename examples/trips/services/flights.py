@@ -41,7 +41,7 @@ def free_seat(db: Connection, trip_id: str) -> None:
     db.execute("DELETE FROM seats WHERE trip = ?", (trip_id,))
 
 
-OPERATIONS = [book_seat, unbook_seat, check_refundable, free_seat]
+OPERATIONS = (book_seat, unbook_seat, check_refundable, free_seat)
 
 
 def app() -> Starlette:

@@ -51,7 +51,7 @@ def unsave_charge(db: object, charged: tuple[str, Decimal]) -> None:
     wallets(db).update(user, lambda wallet: {"balance": Decimal(wallet["balance"]) + amount})
 
 
-OPERATIONS = [charge, refund, read_wallet, save_charge, unsave_charge]
+OPERATIONS = (charge, refund, read_wallet, save_charge, unsave_charge)
 
 
 def app() -> Starlette:

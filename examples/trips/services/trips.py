@@ -52,7 +52,7 @@ def read_trip(db: Connection, trip_id: str) -> tuple[Trip, str]:
     return msgspec.convert(dict(row), Trip), row["state"]
 
 
-OPERATIONS = [open_trip, reject_trip, approve_trip, mark_cancelled, reinstate_trip, read_trip]
+OPERATIONS = (open_trip, reject_trip, approve_trip, mark_cancelled, reinstate_trip, read_trip)
 
 
 def app() -> Starlette:

@@ -15,6 +15,8 @@ from examples.trips.services.databases import Database
 from stormsail import RefusedError
 from stormsail.isolation import BadKeyError, RecordNotFoundError, serving
 
+_STATUSES: dict[type, int] = {RecordNotFoundError: 404, **{kind: code for code, kind in REFUSALS.items()}}
+
 
 def service(database: Database, operations: Iterable[Callable[..., Any]]) -> Starlette:
     routes = [_route(database, operation) for operation in operations]
@@ -35,8 +37,7 @@ def _route(database: Database, operation: Callable[..., Any]) -> Route:
 
 
 async def _refused(request: Request, error: Exception) -> Response:
-    statuses = {kind: status for status, kind in REFUSALS.items()} | {RecordNotFoundError: 404}
-    return JSONResponse({"error": str(error)}, statuses.get(type(error), 409))
+    return JSONResponse({"error": str(error)}, _STATUSES.get(type(error), 409))
 
 
 async def _malformed(request: Request, error: Exception) -> Response:

@@ -135,3 +135,19 @@ async def test_the_api_answers_each_request_with_its_own_status(tmp_path):
             assert (await api.post(f"{servers['flights'].url}/unbook_seat", json={})).status_code == 400
         assert books.states() == {"dear": "REJECTED", "rome": "CANCELLED", "second": "REJECTED"}
         assert books.problems() == []
+
+
+def test_a_demo_that_breaks_shows_the_logs_and_ends_its_servers(monkeypatch, capsys):
+    pids = set()
+
+    async def fail(story, trips, books, servers):
+        pids.update(server.process.pid for server in servers.values())
+        servers["flights"].log.write_text("out of disk")
+        raise TimeoutError
+
+    monkeypatch.setattr(demo, "book", fail)
+    monkeypatch.setattr(sys, "argv", ["demo"])
+    assert demo.main() == 1
+    assert "flights logged: out of disk" in capsys.readouterr().out
+    assert len(pids) == 4
+    assert not pids & living().keys()

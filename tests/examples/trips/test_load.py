@@ -66,6 +66,7 @@ async def run_load(world, create, cancel, size):
         try:
             await engine.run(call)
         except (RefusedError, httpx.ReadTimeout):
+            await engine.wait_unlocked(f"trip:{trip.id}")  # The error comes early if an undo has to wait.
             return
         except RunStuckError:
             assert create is unprotected.create_trip
