@@ -64,18 +64,6 @@ def _race(ending: Ending) -> str | None:
         if line.move.run != lines[index - 1].move.run
         and any(e.move.run == line.move.run for e in lines[:index])
     ]
-    for index, line in enumerate(lines[1:], 1):
-        move, before = line.move, lines[index - 1].move
-        if move.kind == "go_on" and (before.run, before.subject, before.path) != (
-            move.run,
-            move.subject,
-            move.path,
-        ):
-            return (
-                f"Lost update: {action(before.subject)} came between the read and the write of "
-                f"{action(move.subject)}. Use a commutative update (add), reread the value (save), or make "
-                "it one conditional write (transition)."
-            )
     for index, line in overtaken:
         run = line.move.run
         wrote = any(earlier.changed and earlier.move.run == run for earlier in lines[:index])
@@ -86,6 +74,12 @@ def _race(ending: Ending) -> str | None:
                 f"Dirty read: {lines[index - 1].move.run} built on work that {run} then undid. Do that work "
                 f"after pivot() (a pessimistic view), or take a semantic lock: {_LOCK}."
             )
+    for move, before in ending.splits:
+        return (
+            f"Lost update: {'another branch' if before.run == move.run else before.run} came between the "
+            f"read and the write of {action(move.subject)}. Use a commutative update (add), reread the "
+            "value (save), or make it one conditional write (transition)."
+        )
     for index, line in overtaken:
         return (
             f"Lost update or stale read: {lines[index - 1].move.run} ran in the midst of {line.move.run}. "
@@ -103,4 +97,6 @@ def _alone(ending: Ending) -> str:
         )
     if any(run.status == "undone" for run in ending.runs.values()):
         return "An undo leaves something behind. Complete it, or leave a harmless trace out of observe."
-    return "No switch is needed for this: check the sagas' own logic, in the order shown."
+    return (
+        "No run came in the midst of another. Make each right in the order shown: reread what may be stale."
+    )

@@ -18,13 +18,15 @@ from stormsail.testing.explorer.moves import Chooser, Ending
 from stormsail.testing.explorer.report import AnomalyError, Report, not_deterministic
 from stormsail.testing.explorer.rig import Rig
 from stormsail.testing.explorer.scenario import ScenarioFunction
-from stormsail.testing.explorer.search import Branch, Follower, Frontier
+from stormsail.testing.explorer.search import Branch, DivergedError, Follower, Frontier
 from stormsail.testing.explorer.shrink import shrink
 from stormsail.testing.explorer.table import table
 from stormsail.testing.explorer.trial import Trial
 
 P = ParamSpec("P")
 
+_MAX_MOVES = 1000
+_WARM_UPS = 2
 _ALLOWED_SHOWN = 6
 
 
@@ -34,7 +36,7 @@ async def explore(
     faults: int = 0,
     max_schedules: int = 10_000,
     max_seconds: validate.Duration = 30,
-    max_moves: int = 1000,
+    max_moves: int = _MAX_MOVES,
     seed: int = 0,
     replay: str | None = None,
 ) -> Report:
@@ -90,6 +92,17 @@ class _Search:
         self.complete = False
 
     async def run(self, max_schedules: int, seconds: float, seed: int) -> Ending | None:
+        # A cache or a pool that is still filling makes calls that later schedules do not.
+        for _ in range(_WARM_UPS):
+            with contextlib.suppress(DivergedError):
+                return await self._run(max_schedules, seconds, seed)
+        try:
+            return await self._run(max_schedules, seconds, seed)
+        except DivergedError as difference:
+            raise not_deterministic(str(difference)) from None
+
+    async def _run(self, max_schedules: int, seconds: float, seed: int) -> Ending | None:
+        self._judge, self.schedules = Judge(self._rig), 0
         frontier, began, whole = Frontier(seed), time.monotonic(), True
         while frontier and self.schedules < max_schedules:
             spent = (time.monotonic() - began) / seconds
@@ -105,7 +118,7 @@ class _Search:
                 if self.schedules > 1:
                     await self._confirm(ending)
                 return await shrink(ending, self._play)
-            frontier.extend(branch, ending.choices)
+            frontier.extend(branch, ending)
             whole = whole and not ending.cut_short
         self.complete = whole and not frontier
         return None
@@ -143,6 +156,8 @@ class _Search:
         again = await self._follow(Branch.repeating(ending))
         if again.state != ending.state:
             raise not_deterministic(f"gave first {ending.state!r} and then {again.state!r}")
+        if [line.move for line in again.lines] != [line.move for line in ending.lines]:
+            raise DivergedError("made other calls the second time")
         if again.completed != ending.completed:
             raise not_deterministic(f"completed first {ending.completed} and then {again.completed}")
 
@@ -158,6 +173,7 @@ class _Search:
         schedule = re.sub(r"(\.0)+$", "", ".".join(map(str, ending.schedule))) or "0"
         name = getattr(self._rig.scenario, "__name__", "")
         call = [name if name.isidentifier() else "scenario", *[f"faults={self._faults}"] * (self._faults > 0)]
+        call += [f"max_moves={self._rig.max_moves}"] * (self._rig.max_moves != _MAX_MOVES)
         advice = countermeasure(ending)
         facts = [f"Got:      {ending.state!r}"] * ending.observed
         for order, state, _ in allowed[:_ALLOWED_SHOWN]:

@@ -18,6 +18,8 @@ from types import FrameType
 from typing import Any
 
 from stormsail.guards import Retry
+from stormsail.isolation.sql import SqlBackend
+from stormsail.isolation.updates import Updates
 from stormsail.testing.explorer import postgres
 from stormsail.testing.explorer.strands import LoopStrand, Strand, ThreadStrand, current_strand
 from stormsail.threads import ThreadPool
@@ -102,6 +104,29 @@ def _http(strand: Strand, client: Any, request: Any = None, *args: Any, **kwargs
         yield
     finally:
         strand.in_request, strand.fresh = outer, False
+
+
+@contextlib.contextmanager
+def _atomic_block(strand: Strand, backend: SqlBackend, *args: Any, **kwargs: Any) -> Iterator[None]:
+    """`once`, `add`, `save` or `transition`. Only the user's own statements inside it can race."""
+    connection = backend._connection
+    strand.before_call("sqlite3" if connection.dialect == "sqlite" else "PostgreSQL")
+    block = object()
+    whole = connection.dialect == "sqlite" or (strand.on_loop and not connection.is_async)
+    strand.transactions[block] = lambda: whole
+    outer, strand.in_block = strand.in_block, True
+    try:
+        yield
+    finally:
+        strand.in_block = outer
+        del strand.transactions[block]
+
+
+@contextlib.contextmanager
+def _record_read(strand: Strand, *args: Any) -> Iterator[None]:
+    strand.before_call("get")
+    with _inside_driver(strand):
+        yield
 
 
 _CALLS: list[tuple[str, str, str, Around]] = [
@@ -207,7 +232,7 @@ def _without_jitter(backoff: Any) -> Any:
 
 
 class Patches(contextlib.ExitStack):
-    """Imports nothing: only the drivers that the application has loaded are patched."""
+    """Only the drivers that the application has loaded are patched."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
@@ -217,12 +242,15 @@ class Patches(contextlib.ExitStack):
         self._replace(ThreadPoolExecutor, "submit", _executor_submit)
         self._replace(time, "sleep", _sleep)
         self._replace(Retry, "backoff", _without_jitter)
+        self._replace(SqlBackend, "atomically", functools.partial(_switching, _atomic_block))
+        self._replace(Updates, "get", functools.partial(_switching, _record_read))
         self._task_factory: Any = loop.get_task_factory()
         loop.set_task_factory(self._create_task)  # type: ignore[arg-type]
         self.callback(loop.set_task_factory, self._task_factory)
         self.callback(postgres.close_probes)
 
     def catch_up(self) -> None:
+        """Patch what has been imported since the last schedule."""
         if self._modules == len(sys.modules):
             return
         self._modules = len(sys.modules)

@@ -31,6 +31,14 @@ def _first_line(code: CodeType) -> int | None:
     return first.positions and first.positions.lineno
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_library(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package == "stormsail" or package in sys.stdlib_module_names:
+        return True
+    return "-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
+
+
 class Application:
     """Tells the user's code from libraries. `packages` are the user's even if they are installed."""
 
@@ -41,9 +49,7 @@ class Application:
         package = module.partition(".")[0]
         if package in self.packages:
             return True
-        if package == "stormsail" or package in sys.stdlib_module_names:
-            return False
-        return "-packages" not in (getattr(sys.modules.get(module), "__file__", None) or "")
+        return not _is_library(module)
 
     def owns(self, frame: FrameType) -> bool:
         return self.owns_module(module_of(frame))

@@ -97,9 +97,13 @@ class Host:
     def handle(self, name: str) -> Run[Any]:
         return Run(lambda: self.worker, name)
 
-    def release(self, name: str) -> None:
+    def release(self, name: str) -> bool:
+        """Let a commit through. True if other runs could notice nothing of it but its locks."""
         self.cleared = name
-        self._pass_on(*self.held.pop(name))
+        write, done = self.held.pop(name)
+        only_locks = bool(write.takes) and not (write.spawns or write.unlock or name in self.expecting)
+        self._pass_on(write, done)
+        return only_locks
 
     async def stop(self) -> None:
         """Nothing more is written, and every step in flight ends where it is."""
@@ -131,6 +135,8 @@ class Host:
             self._rig.stage.loop.call_soon(done, EngineClosedError("the engine has crashed"))
             return
         run = self._by_id[write.id]
+        for key in (*write.takes, *(write.ask.keys if write.ask else ())):
+            self._ending.lockers.setdefault(key, set()).add(run.name)
         # The order of commits matters where they take locks, or may come just after a signal or a cancel.
         contends = (write.takes or write.ask) and not self._one_at_a_time
         overtakable = run.stored and run.name in self.expecting and write.state is not None

@@ -50,7 +50,7 @@ class Judge:
 
     def allowed(self, ending: Ending) -> list[Allowed]:
         """All of them, once `is_serializable` has said no."""
-        found = [allowed for order in self._known(ending).values() for allowed in order.allowed]
+        found = [allowed for _, order in sorted(self._known(ending).items()) for allowed in order.allowed]
         return [allowed for allowed in found if allowed.runs <= ending.runs.keys()]
 
     async def is_serializable(self, ending: Ending) -> bool:
@@ -73,7 +73,7 @@ class Judge:
     async def _try_next(self, order: _Order, names: tuple[str, ...]) -> Allowed | None:
         branch = order.untried.take()
         serial = await Trial(self._rig, Follower(branch), serial=order.runs).play()
-        order.untried.extend(branch, serial.choices)
+        order.untried.extend(branch, serial)
         found = Allowed(names, serial.state, frozenset(serial.runs))
         if serial.problem is not None or len(serial.completed) < len(names) or found in order.allowed:
             return None

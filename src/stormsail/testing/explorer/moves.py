@@ -34,6 +34,7 @@ class Choice(NamedTuple):
     offered: tuple[Move, ...]
     taken: int
     staying: str | None  # The run that moved last, if it could have gone on.
+    just_locked: bool  # That run's last move only took a lock.
 
     def cost(self, index: int) -> int:
         """How far a move strays from running each saga to its end, with nothing going wrong."""
@@ -80,6 +81,7 @@ class Ending:
     completed: list[str] = field(default_factory=list)  # In the order that they did.
     choices: list[Choice] = field(default_factory=list)
     lines: list[Line] = field(default_factory=list)
+    lockers: dict[str, set[str]] = field(default_factory=dict)  # The runs that asked for each key.
     state: Any = None
     observed: bool = False
     problem: tuple[Kind, str] | None = None
@@ -93,6 +95,16 @@ class Ending:
     def switches(self) -> int:
         runs = [line.move.run for line in self.lines if line.move.run != OUTSIDE]
         return sum(one != other for one, other in itertools.pairwise(runs))
+
+    @property
+    def splits(self) -> list[tuple[Move, Move]]:
+        """Each move that takes up a half-done step, with the other step's move that came just before."""
+        moves = [line.move for line in self.lines if line.move.kind in ("begin", "go_on")]
+        return [
+            (move, before)
+            for before, move in itertools.pairwise(moves)
+            if move.kind == "go_on" and (before.run, before.subject) != (move.run, move.subject)
+        ]
 
     @property
     def faults(self) -> list[Move]:

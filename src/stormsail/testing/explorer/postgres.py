@@ -6,8 +6,10 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+from stormsail.testing.explorer.frames import module_of
 from stormsail.testing.explorer.strands import Strand
 
 _PLAIN_READ = re.compile(r"\s*SELECT\b(?!.*(\bFOR\s|advisory))", re.IGNORECASE | re.DOTALL)
@@ -18,7 +20,8 @@ _probes: dict[str, Any] = {}
 @contextlib.contextmanager
 def statement(strand: Strand, connection: Any, query: Any) -> Iterator[None]:
     text = query if isinstance(query, str) else ""
-    strand.before_call(" ".join(["PostgreSQL", *text.upper().split(maxsplit=1)[:1]]))
+    if not (strand.in_block and _is_stormsails(strand)):
+        strand.before_call(" ".join(["PostgreSQL", *text.upper().split(maxsplit=1)[:1]]))
     info = connection.info
     if strand.on_loop and isinstance(connection, sys.modules["psycopg"].Connection):
         # Coroutines may share a blocking connection, since none comes between another's writes and commit.
@@ -34,6 +37,15 @@ def statement(strand: Strand, connection: Any, query: Any) -> Iterator[None]:
         strand.waits_for_lock = None
     if strand.was_blocked:  # The step that let go of the lock is still running.
         strand.offer_switch("")
+
+
+def _is_stormsails(strand: Strand) -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not strand.stage.application.owns(frame):
+        if module_of(frame).startswith("stormsail.connections"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _is_blocked(info: Any) -> bool:

@@ -16,6 +16,7 @@ from stormsail.sagas.definitions import Call, Saga
 from stormsail.sagas.worker import Worker
 from stormsail.store.changes import NewRun
 from stormsail.store.sqlite import SqliteDatabase
+from stormsail.store.sqlite.connection import SqliteConnection
 from stormsail.testing.explorer import drivers
 from stormsail.testing.explorer.clocks import EngineClock, GuardClock
 from stormsail.testing.explorer.scenario import ScenarioFunction
@@ -23,6 +24,12 @@ from stormsail.testing.explorer.stage import HUNG_SECONDS, Stage
 
 _CONCURRENCY = 1000
 _LEASE_SECONDS = 3600
+
+
+class _SoleConnection(SqliteConnection):
+    def send(self, query: str, /, **parameters: Any) -> None:
+        if query != "renew_lease":  # There is no other worker to read it.
+            super().send(query, **parameters)
 
 
 class _LastingDatabase(SqliteDatabase):
@@ -36,6 +43,9 @@ class _LastingDatabase(SqliteDatabase):
 
     def prepare(self) -> None:
         pass
+
+    def connect(self, *, read_only: bool = False) -> SqliteConnection:
+        return _SoleConnection(self.path, self._sqlite)
 
     def close(self) -> None:
         pass

@@ -11,9 +11,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stormsail.testing.explorer.moves import Choice, Ending, Move
-from stormsail.testing.explorer.report import not_deterministic
+from stormsail.testing.explorer.moves import OUTSIDE, Choice, Ending, Move
 from stormsail.testing.explorer.table import describe
+
+
+class DivergedError(Exception):
+    """A schedule that was run again did not offer the same moves."""
 
 
 class Branch(NamedTuple):
@@ -44,12 +47,12 @@ class Follower:
             return 0
         if tuple(offered) != earlier[position].offered:
             was, now = (_listed(moves) for moves in (earlier[position].offered, offered))
-            raise not_deterministic(f"could first go on with [{was}] and then with [{now}]")
+            raise DivergedError(f"could first go on with [{was}] and then with [{now}]")
         return index if position == depth else earlier[position].taken
 
     def check_arrived(self) -> None:
         if self._position < self._branch.depth:
-            raise not_deterministic("ended sooner the second time")
+            raise DivergedError("ended sooner the second time")
 
 
 def _listed(moves: Sequence[Move]) -> str:
@@ -60,6 +63,8 @@ class Frontier:
     def __init__(self, seed: int = 0) -> None:
         self._random = random.Random(seed)
         self._by_cost: defaultdict[int, list[Branch]] = defaultdict(list, {0: [Branch()]})
+        self._contending: set[str] = set()  # Runs that have asked for the same key as another.
+        self._set_aside: defaultdict[str, list[Branch]] = defaultdict(list)
 
     def __bool__(self) -> bool:
         return bool(self._by_cost)
@@ -74,8 +79,17 @@ class Frontier:
             del self._by_cost[cost]
         return branches.pop()
 
-    def extend(self, branch: Branch, choices: Sequence[Choice]) -> None:
-        for depth in range(branch.depth + 1, len(choices)):
-            for index in range(1, len(choices[depth].offered)):
-                cost = branch.cost + choices[depth].cost(index)
-                self._by_cost[cost].append(Branch(choices, depth, index, cost))
+    def extend(self, branch: Branch, ending: Ending) -> None:
+        self._contending.update(run for runs in ending.lockers.values() if len(runs) > 1 for run in runs)
+        for run in self._contending & self._set_aside.keys():
+            for waiting in self._set_aside.pop(run):
+                self._by_cost[waiting.cost].append(waiting)
+        for depth, choice in enumerate(ending.choices[branch.depth + 1 :], branch.depth + 1):
+            for index, move in enumerate(choice.offered[1:], 1):
+                new = Branch(ending.choices, depth, index, branch.cost + choice.cost(index))
+                locker = choice.staying if choice.just_locked else None
+                # While no other run wants its keys, switching just after a lock is switching just before it.
+                if locker and locker not in self._contending and move.run not in (locker, OUTSIDE):
+                    self._set_aside[locker].append(new)
+                else:
+                    self._by_cost[new.cost].append(new)

@@ -6,13 +6,18 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 
-from stormsail.testing.explorer.moves import OUTSIDE, Chooser, Ending, Move
+from stormsail.testing.explorer.moves import OUTSIDE, Chooser, Ending, Fault, Move
 
 _SECONDS = 10
 
 
-def _size(ending: Ending) -> tuple[int, int, int]:
-    return len(ending.faults), ending.switches, len(ending.lines)
+# Plainest first.
+_FAULTS: tuple[Fault, ...] = ("twice", "fails", "loses_reply", "late", "crashes_after", "crash")
+
+
+def _size(ending: Ending) -> tuple[int, ...]:
+    oddness = sum(_FAULTS.index(move.fault) for move in ending.faults)
+    return len(ending.faults), ending.switches, len(ending.splits), oddness, len(ending.lines)
 
 
 def _preferring(wanted: Sequence[Move]) -> Chooser:
@@ -34,6 +39,18 @@ def _simpler(ending: Ending) -> Iterator[list[Move]]:
         if move.fault or move.run == OUTSIDE:
             plain = [] if move.run == OUTSIDE else [move._replace(fault="")]
             yield [*moves[:index], *plain, *moves[index + 1 :]]
+        if move.fault and move.run != OUTSIDE:
+            for plainer in _FAULTS[: _FAULTS.index(move.fault)]:
+                yield [*moves[:index], move._replace(fault=plainer), *moves[index + 1 :]]
+    for split, _ in ending.splits:  # The step whole, where it began or where it ended.
+        own = [
+            index
+            for index, move in enumerate(moves)
+            if (move.run, move.subject) == (split.run, split.subject)
+        ]
+        whole, others = [moves[i] for i in own], [move for i, move in enumerate(moves) if i not in own]
+        for place in (own[0], own[-1] - len(own) + 1) if own else ():
+            yield [*others[:place], *whole, *others[place:]]
     turns = [list(turn) for _, turn in itertools.groupby(moves, lambda move: move.run)]
     for count in range(1, len(turns)):
         yield [move for turn in turns[:count] for move in turn]

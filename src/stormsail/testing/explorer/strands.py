@@ -57,6 +57,7 @@ class Strand:
         self.fresh = False  # It has made no call since it was chosen, so its first needs no pause.
         self.in_driver = False
         self.in_request = False
+        self.in_block = False  # Of Stormsail's own isolation.
         self.handed_off = False  # It has just given work to a thread.
         self.released = False
         self.transactions: dict[Any, Callable[[], bool]] = {}  # Each says whether it is open.

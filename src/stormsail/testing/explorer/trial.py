@@ -48,6 +48,7 @@ class Trial:
         self._early_timers = _EARLY_TIMERS
         self._guards_behind = 0.0
         self._last = _TIME
+        self._just_locked = False
         self._current: RunState | None = None  # In a serial order.
 
     async def play(self) -> Ending:
@@ -147,7 +148,7 @@ class Trial:
         self._never_ends(f"has a step that made no progress in {HUNG_SECONDS:g} s")
 
     def _never_ends(self, how: str) -> None:
-        names = " and ".join(run.name for run in self._unfinished()) or "A task that a step started"
+        names = next((run.name for run in self._unfinished()), "a task that a step started")
         self._ending.problem = "never_ends", f"A run never ends: {names} {how}"
 
     def _possible_moves(self, working: bool) -> dict[Move, Strand | None]:
@@ -206,7 +207,7 @@ class Trial:
             return min((move for move in moves if not move.fault), key=lambda move: played.get(move[:4], -1))
         taken = self._choose(moves)
         staying = self._last.run if moves[0].run == self._last.run else None
-        ending.choices.append(Choice(tuple(moves), taken, staying))
+        ending.choices.append(Choice(tuple(moves), taken, staying, self._just_locked))
         self._early_timers -= moves[taken] is _TIME and taken > 0
         return moves[taken]
 
@@ -214,7 +215,7 @@ class Trial:
         host = self._host
         self._ending.lines.append(line := Line(move))
         self._faults -= bool(move.fault) and self._serial is None
-        host.cleared = None
+        host.cleared, self._just_locked = None, False
         if move.run != OUTSIDE:
             self._last = move
         if strand is not None:
@@ -222,7 +223,7 @@ class Trial:
                 strand.owner.fault = move.fault
             strand.resume()
         elif move.kind == "commit":
-            host.release(move.run)
+            self._just_locked = host.release(move.run)
         elif move.kind == "time":
             self._guards_behind += (seconds := self._rig.clock.pass_to_next_timer())
             line.calls.append(f"{round(seconds, 2):,g} s")

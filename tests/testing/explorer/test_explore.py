@@ -1,0 +1,387 @@
+import asyncio
+import contextlib
+import itertools
+import sys
+import time
+import uuid
+
+import pytest
+
+from stormsail import (
+    Breaker,
+    Dependency,
+    RateLimit,
+    RefusedError,
+    Retry,
+    SettingError,
+    UsageError,
+    clock,
+    current_step,
+    lock,
+    receive,
+    saga,
+    sleep,
+    spawn,
+    step,
+    task,
+)
+from stormsail.sagas import hooks
+from stormsail.testing import AnomalyError, Scenario, explore, explore_blocking
+from tests.testing.explorer.planted_races import like_counter, scenario_of
+
+log = []
+
+
+@step
+async def note(text: str) -> None:
+    log.append(text)
+
+
+@saga
+async def noting(text: str, times: int) -> None:
+    for _ in range(times):
+        await note(text)
+
+
+def recording(calls, orders, **options):
+    def scenario():
+        log.clear()
+        return Scenario(calls(), invariant=lambda: orders.append("".join(log)), **options)
+
+    return scenario
+
+
+async def test_every_interleaving_is_tried_exactly_once():
+    orders = []
+    report = await explore(recording(lambda: [noting("a", 2), noting("b", 2), noting("c", 1)], orders))
+    assert (report.schedules, report.complete) == (30, True)
+    # The first is run again, to see that the scenario is deterministic.
+    assert sorted(orders[1:]) == sorted({"".join(order) for order in itertools.permutations("aabbc")})
+
+
+async def test_a_lock_that_nobody_else_wants_adds_no_schedule_and_hides_none():
+    @saga
+    async def locking(text: str) -> None:
+        await lock(text)
+        await note(text)
+        await lock(text * 2)
+        await note(text)
+
+    orders = []
+    report = await explore(recording(lambda: [locking("a"), locking("b")], orders))
+    assert (report.schedules, report.complete) == (6, True)
+    assert len(set(orders)) == 6
+
+
+async def test_a_large_space_is_sampled_by_its_seed_with_the_fewest_switches_first():
+    async def sample(seed):
+        orders = []
+        scenario = recording(lambda: [noting("a", 8), noting("b", 8)], orders)
+        report = await explore(scenario, max_schedules=25, seed=seed)
+        assert (report.schedules, report.complete) == (25, False)
+        return orders[1:]
+
+    orders = await sample(1)
+    assert orders == await sample(1) != await sample(2)
+    turns = [len(list(itertools.groupby(order))) for order in orders]
+    assert turns == sorted(turns)
+
+
+async def test_a_search_that_runs_out_of_time_is_not_complete():
+    report = await explore(recording(lambda: [noting("a", 2), noting("b", 2)], []), max_seconds=1e-6)
+    assert (report.schedules, report.complete) == (1, False)
+
+
+async def test_a_finding_is_shrunk_to_the_fewest_switches():
+    def scenario():
+        log.clear()
+        return Scenario([noting("a", 4), noting("b", 4)], invariant=lambda: "aba" not in "".join(log))
+
+    with pytest.raises(AnomalyError) as found:
+        await explore(scenario)
+    assert found.value.switches <= 3
+    assert "noting#1 " in str(found.value)
+    assert f'explore(scenario, replay="{found.value.replay}")' in str(found.value)
+
+
+def test_a_plain_test_can_explore_and_a_replay_passes_once_the_bug_is_fixed():
+    with pytest.raises(AnomalyError) as found:
+        explore_blocking(like_counter(fixed=False))
+    assert (found.value.state, found.value.allowed) == ({"likes": 1}, [{"likes": 2}] * 2)
+    assert explore_blocking(like_counter(fixed=True), replay=found.value.replay).schedules == 1
+
+
+@pytest.mark.parametrize("leak", ["state", "id", "steps"])
+async def test_a_scenario_that_is_not_deterministic_is_reported(leak):
+    log.clear()
+    count = itertools.count(1)
+
+    def scenario():
+        if leak == "steps":
+            return Scenario([noting("a", next(count)), noting("b", 1)])
+        return Scenario([noting("a", 1)], uuid.uuid4 if leak == "id" else lambda: log)
+
+    with pytest.raises(AnomalyError, match="not deterministic") as found:
+        await explore(scenario)
+    assert found.value.kind == "not_deterministic"
+
+
+async def test_a_cache_that_fills_in_the_first_schedule_is_not_held_against_the_scenario():
+    cache = []
+
+    @task
+    async def look_up() -> None:
+        if not cache:
+            await asyncio.sleep(0)
+            cache.append("filled")
+
+    report = await explore(lambda: Scenario([look_up(), look_up()]))
+    assert (report.schedules, report.complete) == (2, True)
+
+
+async def test_an_async_invariant_may_assert_on_the_state():
+    async def invariant(state):
+        assert state == "ab", "b went first"
+
+    async def observe():
+        return "".join(log)
+
+    async def scenario():
+        log.clear()
+        return Scenario([noting("a", 1), noting("b", 1)], observe, invariant=invariant)
+
+    with pytest.raises(AnomalyError, match="invariant is broken: b went first"):
+        await explore(scenario)
+
+
+async def test_a_signal_and_a_timeout_may_each_win_and_both_are_allowed():
+    state, seen = {"got": None}, set()
+
+    @step
+    async def keep(value: int) -> None:
+        state["got"] = value
+
+    @saga
+    async def wait_for_it() -> None:
+        try:
+            await keep(await receive("paid", int, timeout=60))
+        except TimeoutError:
+            await keep(0)
+
+    scenario = scenario_of(
+        state,
+        lambda: [wait_for_it()],
+        signals=lambda call: [(call, "paid", 7)],
+        invariant=lambda: seen.add(state["got"]),
+    )
+    assert (await explore(scenario)).complete
+    assert seen == {7, 0}
+
+
+async def test_a_resolved_deadlock_is_no_anomaly():
+    @saga
+    async def both(one: str, other: str) -> None:
+        await lock(one)
+        await lock(other, wait=60)
+        await note(one)
+
+    orders = []
+    assert (await explore(recording(lambda: [both("a", "b"), both("b", "a")], orders))).complete
+    assert {"a", "b", "ab", "ba"} <= set(orders)
+
+
+async def test_a_loop_without_end_is_an_anomaly():
+    @saga
+    async def poll() -> None:
+        while True:
+            await sleep(60)
+
+    with pytest.raises(AnomalyError, match="poll is still going after 30 moves") as found:
+        await explore(lambda: Scenario([poll()]), max_moves=30)
+    assert found.value.kind == "never_ends"
+
+
+async def test_a_step_that_polls_for_another_is_not_starved():
+    @task
+    async def wait_for_note() -> None:
+        while not log:
+            await asyncio.sleep(1)
+
+    report = await explore(recording(lambda: [wait_for_note(), noting("a", 1)], []), max_moves=50)
+    assert not report.complete
+
+
+async def test_a_run_spawned_by_one_that_is_undone_counts_as_its_own():
+    @saga
+    async def apologise() -> None:
+        await spawn(noting("sorry", 1))
+        raise RefusedError("sold out")
+
+    def scenario():
+        log.clear()
+        return Scenario([apologise(), noting("a", 1)], lambda: log)
+
+    assert (await explore(scenario)).complete
+
+
+@pytest.mark.parametrize("how", ["lock", "gather", "wait_for", "thread"])
+async def test_a_step_is_switched_at_asyncio_waits_and_in_its_own_tasks(how):
+    state, locks = {"n": 0}, []
+
+    async def unsafe():
+        seen = state["n"]
+        await asyncio.sleep(0)
+        state["n"] = seen + 1
+
+    @task
+    async def increment() -> None:
+        if how == "lock":
+            async with locks[-1]:
+                await unsafe()
+        elif how == "thread":
+            seen = await asyncio.to_thread(state.get, "n")
+            await asyncio.to_thread(state.update, n=seen + 1)
+        else:
+            await (asyncio.gather(unsafe()) if how == "gather" else asyncio.wait_for(unsafe(), 60))
+
+    scenario = scenario_of(state, lambda: locks.append(asyncio.Lock()) or [increment(), increment()])
+    if how == "lock":
+        report = await explore(scenario)
+        assert (report.complete, report.schedules > 2) == (True, True)
+    else:
+        with pytest.raises(AnomalyError, match="Lost update"):
+            await explore(scenario)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_a_sleep_past_a_guards_timeout_times_out_and_takes_no_time(is_async):
+    slow = Dependency("slow", timeout=2)
+
+    async def hang_async() -> None:
+        await asyncio.sleep(3600)
+
+    def hang() -> None:
+        time.sleep(3600)
+
+    hanging = step(via=slow)(hang_async if is_async else hang)
+
+    @saga
+    async def impatient() -> None:
+        with contextlib.suppress(TimeoutError):
+            await hanging()
+            return
+        await note("timed out")
+
+    orders = []
+    assert (await explore(recording(lambda: [impatient()], orders))).complete
+    assert set(orders) == {"timed out"}
+
+
+async def test_steps_on_threads_survive_every_fault_and_a_cancel():
+    done = set()
+
+    @step(via=Dependency("cloud", timeout=5), retry=Retry(attempts=2))
+    def create() -> None:
+        time.sleep(1)
+        if (current_step().key, "undone") not in barred:
+            done.add(current_step().key)
+
+    @create.undo
+    def destroy(result: None) -> None:
+        barred.add((current_step().key, "undone"))
+        done.discard(current_step().key)
+
+    @saga
+    def provision() -> None:
+        create()
+
+    def scenario():
+        done.clear()
+        return Scenario([call := provision()], lambda: len(done), cancels=[call])
+
+    barred = set()
+    assert (await explore(scenario, faults=1)).complete
+
+
+async def test_guard_state_does_not_leak_between_schedules_or_out_of_the_search():
+    limited = Dependency("limited", rate_limit=RateLimit(2, per=3600), breaker=Breaker(failures=1))
+
+    @step(via=limited)
+    async def call(fails: bool) -> None:
+        log.append("x")
+        if fails and len(log) == 2:
+            raise ConnectionError
+
+    @saga
+    async def calling(fails: bool) -> None:
+        await call(fails)
+
+    orders = []
+    await explore(recording(lambda: [calling(False), calling(True)], orders))
+    assert set(orders) == {"xx"}
+    assert limited.state == "closed"
+
+
+async def test_an_outage_around_the_search_holds_in_every_schedule():
+    down = Dependency("down")
+    down.force_open()
+
+    @saga(needs=[down])
+    async def needy() -> None:
+        await note("n")
+
+    orders = []
+    await explore(recording(lambda: [needy(), noting("a", 1)], orders))
+    assert set(orders) == {"a"}
+    assert down.state == "open"
+
+
+async def test_resources_are_opened_for_each_schedule_and_stay_open_for_observe():
+    events = []
+
+    @contextlib.asynccontextmanager
+    async def resources():
+        events.append("open")
+        yield [events]
+        events.append("close")
+
+    @task
+    def use() -> None:
+        current_step().resource(list).append("use")
+
+    await explore(lambda: Scenario([use()], lambda: events.append("observe"), resources=resources))
+    assert events == ["open", "use", "observe", "close"] * 3
+
+
+async def test_nothing_stays_patched_when_the_scenario_raises():
+    def snapshot():
+        loop = asyncio.get_running_loop()
+        parts = time.sleep, Retry.backoff, clock.active, sys.getprofile(), loop.get_task_factory()
+        return parts, hooks.interceptors[:], set(hooks.open_workers), asyncio.all_tasks()
+
+    before = snapshot()
+    with pytest.raises(ZeroDivisionError):
+        await explore(lambda: Scenario([noting("a", 1)], lambda: 1 / 0))
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("scenario", "options", "message"),
+    [
+        (lambda: None, {}, "must return a Scenario"),
+        ("scenario", {}, "takes a function"),
+        (lambda: Scenario([]), {}, "at least one call"),
+        (lambda: Scenario(noting("a", 1)), {}, "calls must be a list"),
+        (lambda: Scenario([noting]), {}, "call the saga"),
+        (lambda: Scenario([noting("a", 1)], {}), {}, "observe must be a function"),
+        (lambda: Scenario([noting("a", 1)], cancels=[noting("a", 1)]), {}, "the very same object"),
+        (lambda: Scenario([noting("a", 1)], signals=["paid"]), {}, "a signal is a tuple"),
+        (lambda: Scenario([noting("a", 1)], lambda: (x for x in log)), {}, "plain values"),
+        (lambda: Scenario([noting("a", 1)], invariant=lambda state: True), {}, "needs an observe"),
+        (lambda: None, {"faults": -1}, "faults"),
+        (lambda: None, {"replay": "a.b"}, "copied from a finding"),
+    ],
+)
+async def test_a_mistake_is_named(scenario, options, message):
+    with pytest.raises((UsageError, SettingError), match=message):
+        await explore(scenario, **options)
