@@ -52,6 +52,9 @@ class Channel(Generic[E]):
         self._listeners[key] = listener
         return lambda: self._listeners.pop(key, None)
 
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
     def emit(self, event: E) -> None:
         for listener in self._listeners.copy().values():
             try:

@@ -149,9 +149,10 @@ async def test_the_caller_is_answered_as_soon_as_an_undo_has_to_wait(open_engine
     with contextlib.nullcontext() if caught else pytest.raises(TimeoutError):
         assert await engine.run(trip(), id="t") == "fine"
     assert await engine.get("t").status() == ("waiting" if caught else "undoing")
+    ending = asyncio.create_task(engine.get("t").wait())
     await pass_time(clock, engine, 1)
     assert journal == ["a", "undo a None", "undo a None"]
-    assert await engine.get("t").status() == ("completed" if caught else "undone")
+    assert await ending == ("completed" if caught else "undone")
 
 
 async def test_an_undo_that_keeps_failing_backs_off_stays_bounded_and_can_be_resumed(

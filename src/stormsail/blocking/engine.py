@@ -100,6 +100,9 @@ class Run(Generic[T]):
     def result(self, timeout: Duration | None = None) -> T:
         return self._call(lambda run: run.result(timeout))
 
+    def wait(self, timeout: Duration | None = None) -> Status:
+        return self._call(lambda run: run.wait(timeout))
+
     def status(self) -> Status:
         return self._call(lambda run: run.status())
 

@@ -8,7 +8,7 @@ from stormsail import outcome
 from stormsail.errors import OutcomeUnknownError, UnstorableError
 from stormsail.guards import Retry
 from stormsail.sagas.attempts import Attempt
-from stormsail.sagas.commands import Action, StepCall, UndoCall
+from stormsail.sagas.commands import ACTIONS, Action, StepCall, UndoCall
 from stormsail.sagas.machine import Machine
 from stormsail.sagas.turn import TIME_SLACK, Turn
 from stormsail.store.records import Mail, Record, Wait, decode_value
@@ -60,7 +60,7 @@ class Actions:
     def review(self, turn: Turn) -> None:
         for wait in list(self.waits.values()):
             command = self._machine.pending[wait.id]
-            assert isinstance(command, Action)
+            assert isinstance(command, ACTIONS)
             if wait.until is not None or wait.stuck:
                 self._review(command, wait, turn)
 
@@ -88,12 +88,13 @@ class Actions:
 
     def report(self, attempt: Attempt, turn: Turn) -> None:
         command = self._machine.pending[attempt.id]
-        assert isinstance(command, Action)
+        assert isinstance(command, ACTIONS)
         error = attempt.error
         if error is None:
-            self.waits.pop(command.id, None)
-            number = attempt.context.attempt
-            turn.succeed(command, attempt.value, attempt.copy, attempts=number if number > 1 else 0)
+            record = Record("succeeded", command.id, turn.now, None, attempt.value)
+            if self.waits.pop(command.id, None) is not None:
+                record.attempts = attempt.context.attempt
+            turn.apply(record, attempt.copy)
             return
         wait = self.waits.setdefault(command.id, Wait(command.id, turn.now))
         wait.in_doubt = wait.in_doubt or not attempt.harmless
@@ -124,7 +125,7 @@ class Actions:
             backoff = _REJECTION_BACKOFF.backoff(wait.rejections)
         else:
             backoff = (step.retry or _BACKOFF).backoff(wait.failures)
-        planned = max(earliest, now + backoff)
+        planned = earliest + backoff  # On top, or a whole backlog would wake as a cool-down ends.
         if self._persists(command):
             limit = wait.since + step.give_up_after
         elif self._deadline is not None and planned >= self._deadline:

@@ -6,9 +6,9 @@ import asyncio
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stormsail import outcome
 from stormsail.context import StepContext, step_attempt
@@ -24,8 +24,10 @@ from stormsail.sagas import hooks
 from stormsail.sagas.commands import Action, StepCall
 from stormsail.store.changes import NewRun
 from stormsail.store.records import RunRow
-from stormsail.threads import ThreadPool
 from stormsail.values import Stored
+
+if TYPE_CHECKING:
+    from stormsail.sagas.worker import Worker
 
 
 class Attempt:
@@ -41,8 +43,7 @@ class Attempt:
         command: Action,
         number: int,
         run: NewRun | RunRow,
-        resources: Sequence[object],
-        pool: ThreadPool,
+        worker: Worker,
         done: Callable[[Attempt], None],
     ) -> None:
         self.id = command.id
@@ -55,14 +56,14 @@ class Attempt:
         assert call.started is not None
         self._action = action
         self.context = StepContext(
-            call.name, run.id, call.started.at, (run.token, call.id), resources, number, self.undoing
+            call.name, run.id, call.started.at, (run.token, call.id), worker.resources, number, self.undoing
         )
-        self._pool = pool
+        self._worker = worker
         self._done = done
         self._interrupted = False
         self._entered = False
         # A clean context, since after a crash there would be no caller's to inherit.
-        self.task = asyncio.get_running_loop().create_task(self._run(), context=contextvars.Context())
+        self.task = asyncio.Task(self._run(), loop=worker.loop, context=contextvars.Context())
 
     def interrupt(self) -> None:
         """Cancel a coroutine. A function on a thread cannot be stopped, and becomes a straggler."""
@@ -112,7 +113,7 @@ class Attempt:
                 except BaseException as error:
                     ended.set_result((None, error))
 
-        self._pool.submit(work)
+        self._worker.pool.submit(work)
         try:
             value, error = await asyncio.wrap_future(ended)
         except asyncio.CancelledError:

@@ -10,6 +10,7 @@ import asyncio
 import atexit
 import contextvars
 import functools
+from asyncio import _get_running_loop, _set_running_loop
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
@@ -43,25 +44,26 @@ class BodyLoop:
         ready = self._ready
         if not ready:
             return
-        outer = asyncio._get_running_loop()
-        asyncio._set_running_loop(self)  # type: ignore[arg-type]
+        outer = _get_running_loop()
+        _set_running_loop(self)  # type: ignore[arg-type]
         try:
             while ready:
                 callback, args, context = ready.popleft()
                 context.run(callback, *args)
         finally:
-            asyncio._set_running_loop(outer)
+            _set_running_loop(outer)
 
-    def unload(self) -> None:
-        """Cancel the body, again for each `await` in its `finally` blocks. One that never yields stays."""
+    def unload(self) -> bool:
+        """Cancel the body, again for each `await` in its `finally` blocks. False if it will not end."""
         for _ in range(_UNLOAD_ROUNDS):
             self._tasks = [task for task in self._tasks if not task.done()]
             if not self._tasks:
                 _loaded.discard(self)
-                return
+                return True
             for task in self._tasks:
                 task.cancel()
             self.settle()
+        return False
 
     def call_soon(
         self, callback: Callable[..., object], *args: Any, context: contextvars.Context | None = None

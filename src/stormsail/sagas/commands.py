@@ -67,6 +67,7 @@ class UndoCall(Command):
 
 
 Action = StepCall | UndoCall
+ACTIONS = (StepCall, UndoCall)  # A tuple is the quicker to test against.
 
 
 class InnerFailure(Command):

@@ -167,6 +167,12 @@ class Execution:
 
     def _hear_reply(self, turn: Turn, ended: int, reply: Reply | StormsailError) -> None:
         self._resume()
+        try:
+            self._act_on(reply, turn, ended)
+        except Exception as error:  # The other runs in this commit have yet to hear theirs.
+            self._break_down(error)
+
+    def _act_on(self, reply: Reply | StormsailError, turn: Turn, ended: int) -> None:
         if isinstance(reply, StormsailError):
             self._break_down(reply)
         elif reply.verdict == "written":
@@ -200,7 +206,10 @@ class Execution:
             self._committed = write.state
             self.answered = write.state.answer is not None
             worker.tell_of(self.run, turn, self._progress)
-        hooks.committed.emit(hooks.Committed(self.run, turn.records, write.state, write.create is not None))
+        if hooks.committed:
+            hooks.committed.emit(
+                hooks.Committed(self.run, turn.records, write.state, write.create is not None)
+            )
         if reply.stirred:
             worker.look_soon()
 
@@ -213,13 +222,12 @@ class Execution:
             self._timer.cancel()
             self._timer = None
         if self._committed is not None and not self._committed.owned:
-            self.stop()
+            self._stopping = True
+            self._end()
         if self._stopping:
             return
         for command, number in turn.launches:
-            self._attempts[command.id] = Attempt(
-                command, number, self.run, worker.resources, worker.pool, self._attempt_ended
-            )
+            self._attempts[command.id] = Attempt(command, number, self.run, worker, self._attempt_ended)
         if turn.interrupt:
             for attempt in self._attempts.values():
                 if not attempt.undoing:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+from asyncio import Future
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from stormsail.context import saga_body
 from stormsail.errors import UnstorableError, UsageError
 from stormsail.sagas.body_loop import BodyLoop
-from stormsail.sagas.commands import Command, InnerFailure, Lock, Pivot, StepCall, UndoCall
+from stormsail.sagas.commands import ACTIONS, Command, InnerFailure, Lock, Pivot, StepCall, UndoCall
 from stormsail.sagas.scopes import Scope
 from stormsail.store.records import RUN, Record, split_id
 from stormsail.values import Stored, rebuild
@@ -55,6 +56,7 @@ class Machine:
         self.held: dict[str, bool] = {}  # Keys, and whether each is shared.
         self.actions = 0  # Pending steps and undos.
         self.issued = 0
+        self._undoing = False  # Some scope is closed.
         self._counts: dict[str, int] = {}
         self._starts: dict[str, Record] = {}
         # Failures come first, so that no sibling pivots past one. Steps come last, so none begins in vain.
@@ -82,13 +84,17 @@ class Machine:
             self.error = UsageError(f"the saga's body raised {type(error).__name__}; raise an Exception")
 
     def unload(self) -> None:
-        self.root.closed = True
-        self.loop.unload()
+        self.root.closed = self._undoing = True
+        if self.loop.unload():
+            # Undo the cycles, so that the run is freed now and gives the garbage collector no work.
+            vars(self.root).clear()
+            self.pending.clear()
+            self._fresh = ()
 
     async def ask(self, scope: Scope, command: Command) -> Any:
         """Issue a command from the body, and wait for its record."""
-        future = command.future = self.loop.create_future()
-        if scope.outermost_closed() is not None:
+        future = command.future = Future(loop=self.loop)  # type: ignore[arg-type, var-annotated]
+        if self._undoing and scope.outermost_closed() is not None:
             await future  # Never settled: a saga that is being undone or unloaded begins nothing.
         self.issued += 1
         if self.issued > MAX_COMMANDS:
@@ -109,7 +115,7 @@ class Machine:
 
     @property
     def has_fresh(self) -> bool:
-        return any(command.id in self.pending for queue in self._fresh for command in queue)
+        return any(self._fresh) and any(c.id in self.pending for queue in self._fresh for c in queue)
 
     def next_fresh(self) -> Command | None:
         """A pending command that the caller has not been given yet."""
@@ -160,14 +166,14 @@ class Machine:
             self.held.update({key: command.shared and self.held.get(key, True) for key in command.keys})
         if command.future is not None and not command.future.done():
             command.future.set_result((value, error))
-        if (closed := command.scope.outermost_closed()) is not None:
+        if self._undoing and (closed := command.scope.outermost_closed()) is not None:
             self._unwind(closed)
 
     def _enter(self, command: Command) -> None:
         command.started = self._starts.pop(command.id, None)
         for scope in command.scope.lineage:
             scope.pending[command.id] = command
-        is_action = isinstance(command, StepCall | UndoCall)
+        is_action = isinstance(command, ACTIONS)
         self.actions += is_action
         self._fresh[2 if is_action else 0 if isinstance(command, InnerFailure) else 1].append(command)
         if (
@@ -180,7 +186,7 @@ class Machine:
     def _leave(self, command: Command) -> None:
         for scope in command.scope.lineage:
             del scope.pending[command.id]
-        self.actions -= isinstance(command, StepCall | UndoCall)
+        self.actions -= isinstance(command, ACTIONS)
 
     def _abandon(self, command: Command) -> None:
         """A step that has begun must still settle. Anything else is simply dropped."""
@@ -191,7 +197,8 @@ class Machine:
 
     def _decide(self, record: Record) -> None:
         self.decision = record
-        self._adopt_unreached_steps()
+        if self._starts:
+            self._adopt_unreached_steps()
         if record.event == "returned":
             self.root.effects = [effect for effect in self.root.effects if self._is_unwanted(effect)]
         self._close(self.root)
@@ -221,7 +228,7 @@ class Machine:
                 self._enter(command)
 
     def _close(self, scope: Scope) -> None:
-        scope.closed = True
+        scope.closed = self._undoing = True
         for command in list(scope.pending.values()):
             if not isinstance(command, UndoCall):
                 self._abandon(command)

@@ -15,6 +15,7 @@ from stormsail.sagas.actions import Actions
 from stormsail.sagas.attempts import Attempt
 from stormsail.sagas.catalog import Catalog
 from stormsail.sagas.commands import (
+    ACTIONS,
     Command,
     InnerFailure,
     Lock,
@@ -24,13 +25,12 @@ from stormsail.sagas.commands import (
     Sleep,
     Spawn,
     StepCall,
-    UndoCall,
 )
 from stormsail.sagas.definitions import Call
 from stormsail.sagas.machine import Machine
 from stormsail.sagas.turn import Turn
 from stormsail.sagas.waits import Line, Timers
-from stormsail.store.changes import NewRun
+from stormsail.store.changes import NewRun, State
 from stormsail.store.records import (
     RUN,
     Mail,
@@ -45,6 +45,8 @@ from stormsail.store.records import (
     split_id,
 )
 from stormsail.values import store_failure
+
+_ROUTINE = {False: State("running", "forward"), True: State("running", "pivoted")}
 
 
 class Progress:
@@ -108,6 +110,17 @@ class Progress:
             return "returned" if decision.event == "returned" else "undoing"
         return "pivoted" if self.machine.pivoted else "forward"
 
+    def is_routine(self, state: State | None) -> bool:
+        """Whether a run that is going from step to step leaves this row as it is, with no timer to set."""
+        machine = self.machine
+        return (
+            state == _ROUTINE[machine.pivoted]
+            and self.deadline is None
+            and machine.decision is None
+            and machine.mismatch is None
+            and not (self.actions.waits or self.timers.waits or self.line.requests)
+        )
+
     def waits(self) -> list[Wait]:
         waits = [*self.actions.waits.values(), *self.timers.waits.values()]
         if self.line.wait is not None:
@@ -142,12 +155,13 @@ class Progress:
             if attempt.id in machine.pending:
                 self.actions.report(attempt, turn)
         while machine.mismatch is None:
-            self._conclude(turn)
-            while machine.mismatch is None and (fresh := machine.next_fresh()) is not None:
+            if machine.decision is None and (machine.result or machine.error) is not None:
+                self._conclude(turn)
+            if (fresh := machine.next_fresh()) is not None:
                 if fresh.id not in in_flight:
                     self._admit(fresh, turn)
-                    self._conclude(turn)
-            if not (self.actions.waits or self.timers.waits or self.line.busy):
+                continue
+            if not (self.actions.waits or self.timers.waits or self.line.requests):
                 break
             recorded = len(turn.records)
             self.actions.review(turn)
@@ -175,15 +189,13 @@ class Progress:
 
     def _conclude(self, turn: Turn) -> None:
         machine = self.machine
-        if machine.decision is not None:
-            return
         if machine.error is not None and not machine.pivoted:
             self._undo(machine.error, turn)
         elif machine.result is not None and not machine.actions and not machine.has_fresh:
             turn.apply(Record("returned", RUN, turn.now, value=machine.result[0]))
 
     def _admit(self, command: Command, turn: Turn) -> None:
-        if isinstance(command, StepCall | UndoCall):
+        if isinstance(command, ACTIONS):
             self.actions.admit(command, turn)
         elif isinstance(command, Sleep | Receive):
             self.timers.admit(command, turn)

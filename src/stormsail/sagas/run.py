@@ -88,6 +88,27 @@ class Run(Generic[T]):
         value: T = (saga.signature.result[0] if saga else codec_for(Any)).load(answer.value)
         return value
 
+    async def wait(self, timeout: validate.Duration | None = None) -> Status:
+        """Until the run is completed, undone or stuck, which may be long after its result."""
+        return (await self._until("", timeout, "did not end"))[0]
+
+    async def _until(
+        self, name: str, timeout: validate.Duration | None, otherwise: str
+    ) -> tuple[Status, str | None]:
+        """Until the run has published `name`, or has come to rest."""
+        worker = self._worker()
+
+        async def watch_run() -> tuple[Status, str | None]:
+            while True:
+                with worker.watchers.run(self.id) as watch:
+                    status, watch.version, value = await worker.store.read(reads.published, self.id, name)
+                    if value is not None or status in (*FINISHED, "stuck"):
+                        return status, value
+                    worker.look_soon()
+                    await watch.changed
+
+        return await within(worker, timeout, watch_run, f"run {self.id!r} {otherwise}")
+
     async def status(self) -> Status:
         return await self._worker().store.read(reads.status, self.id)
 
@@ -130,25 +151,13 @@ class Run(Generic[T]):
     ) -> Any: ...
     async def published(self, name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any:
         """The newest value that the run has published under this name, waiting for one if need be."""
-        worker, codec = self._worker(), codec_for(type)
-        validate.name("name", name)
-
-        async def wait() -> Any:
-            while True:
-                with worker.watchers.run(self.id) as watch:
-                    status, watch.version, value = await worker.store.read(reads.published, self.id, name)
-                    if value is not None:
-                        return codec.load(decode_value(value))
-                    if status in FINISHED:
-                        raise RunEndedError(
-                            self.id, f"is {status} and never published {name!r}; see its result()"
-                        )
-                    if status == "stuck":
-                        raise RunStuckError(self.id, f"is stuck, and has not published {name!r}")
-                    worker.look_soon()
-                    await watch.changed
-
-        return await within(worker, timeout, wait, f"run {self.id!r} did not publish {name!r}")
+        codec = codec_for(type)
+        status, value = await self._until(validate.name("name", name), timeout, f"did not publish {name!r}")
+        if value is not None:
+            return codec.load(decode_value(value))
+        if status == "stuck":
+            raise RunStuckError(self.id, f"is stuck, and has not published {name!r}")
+        raise RunEndedError(self.id, f"is {status} and never published {name!r}; see its result()")
 
 
 class Enqueued(Run[T]):

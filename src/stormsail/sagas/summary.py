@@ -24,6 +24,8 @@ class Summary:
     def update(self, progress: Progress, turn: Turn, working: bool, leaving: bool) -> None:
         """`working`: an attempt or a straggler is still running. `leaving`: the engine is closing."""
         before = self.state
+        if turn.launches and progress.is_routine(before) and not turn.write.published:
+            return
         if (mismatch := progress.mismatch) is not None:
             turn.launches.clear()
             # The waits and the phase stay as they were, for the code that will resume it.

@@ -79,7 +79,7 @@ class Line:
         self._machine = machine
         self._stored = stored
         self._optimistic = optimistic
-        self._requests: deque[Lock] = deque()
+        self.requests: deque[Lock] = deque()
         self.wait: Wait | None = None  # While the first request is in the store's line.
         self.used = False  # So there may be locks to free at the end.
         self.asking = False
@@ -88,23 +88,19 @@ class Line:
 
     def admit(self, command: Lock, turn: Turn) -> None:
         self.used = True
-        if self._optimistic and not self._requests and command.started is None:
+        if self._optimistic and not self.requests and command.started is None:
             takes = turn.write.takes
             takes.update({key: command.shared and takes.get(key, True) for key in command.keys})
             turn.succeed(command)
             return
-        if not self._requests:
+        if not self.requests:
             self.wait = self._stored.get(command.id)
-        self._requests.append(command)
+        self.requests.append(command)
         self.review(turn)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._requests)
-
     def review(self, turn: Turn) -> None:
-        while self._requests and self._is_over(self._requests[0], turn):
-            self._requests.popleft()
+        while self.requests and self._is_over(self.requests[0], turn):
+            self.requests.popleft()
             self.wait = self.answer = None
             self.asking = False
 

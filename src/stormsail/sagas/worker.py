@@ -25,6 +25,7 @@ from stormsail.store.store import resolve
 from stormsail.threads import ThreadPool
 
 _CLAIM_AT_ONCE = 250
+_TURNS_AT_ONCE = 32
 _PRUNE_EVERY_SECONDS = 60
 
 
@@ -159,9 +160,14 @@ class Worker:
         self._scheduled.append(execution)
 
     def _take_turns(self) -> None:
-        scheduled, self._scheduled = self._scheduled, []
+        # In slices, so that the store commits one while the loop works on the next.
+        size = max(_TURNS_AT_ONCE, len(self._scheduled) // 4)
+        scheduled, self._scheduled = self._scheduled[:size], self._scheduled[size:]
+        left_over = bool(self._scheduled)
         for execution in scheduled:
             execution.turn()
+        if left_over:
+            self.loop.call_soon(self._take_turns, context=self._context)
 
     def tell_of(self, run: NewRun | RunRow, turn: Turn, progress: Progress) -> None:
         """A run's row has changed."""

@@ -16,6 +16,7 @@ from stormsail.values.annotations import Traits, masked
 MAX_VALUE_BYTES = 8 * 1024 * 1024
 
 _SCALARS = frozenset({str, int, bool, type(None)})
+_LONGEST_NUMBER = 4000  # Python will not read back many more digits.
 
 
 class Stored(msgspec.Struct, omit_defaults=True, gc=False):
@@ -63,6 +64,8 @@ class Codec:
             traits = Traits(annotation)
         except (TypeError, NameError) as error:
             raise UnstorableError(f"{_label(annotation)} cannot be stored: {error}") from None
+        # A value of just such a type is its own copy.
+        self._scalars = _SCALARS if annotation is Any else {kind for kind in _SCALARS if kind is annotation}
         self._open = traits.open
         self._strict = traits.open or traits.zoned
         self._sensitive = traits.sensitive
@@ -77,6 +80,8 @@ class Codec:
                     "keep it elsewhere and pass its id"
                 )
             stored = Stored(msgspec.Raw(json))
+            if type(value) in self._scalars and len(json) < _LONGEST_NUMBER:
+                return stored, value
             copy = self._decode(json)
             if not self._is_faithful(value, copy):
                 stored.exact, copy = self._describe(value, copy)

@@ -1,0 +1,42 @@
+"""Ways to put load on an engine. Each takes a function of a number, and runs it for a range of numbers."""
+
+import asyncio
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+ROUNDS = 3
+
+
+async def rate(run, count, at_a_time=64):
+    """Runs a second."""
+    numbers = iter(range(count))
+
+    async def client():
+        for number in numbers:
+            await run(number)
+
+    started = time.perf_counter()
+    await asyncio.gather(*(client() for _ in range(at_a_time)))
+    return count / (time.perf_counter() - started)
+
+
+async def latency(run, count):
+    """Median seconds, one at a time."""
+    times = []
+    for number in range(count):
+        started = time.perf_counter()
+        await run(number)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def rate_on_threads(run, count, threads):
+    with ThreadPoolExecutor(threads) as pool:
+        started = time.perf_counter()
+        list(pool.map(run, range(count)))
+        return count / (time.perf_counter() - started)
+
+
+async def median_of(measure):
+    return statistics.median([await measure() for _ in range(ROUNDS)])
