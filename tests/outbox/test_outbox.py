@@ -158,6 +158,15 @@ def test_a_copy_of_the_store_is_not_the_store_but_a_link_to_it_is(tmp_path):
     assert sql(database.url, "SELECT id FROM stormsail.runs") == [("x",)]
 
 
+def test_the_applications_role_needs_only_to_read_and_insert_runs(empty_postgres):
+    database = database_at(empty_postgres)
+    database.prepare()
+    grants = "GRANT USAGE ON SCHEMA stormsail TO shop; GRANT SELECT, INSERT ON stormsail.runs TO shop"
+    sql(empty_postgres, f"CREATE ROLE shop LOGIN; {grants}")
+    with psycopg.connect(empty_postgres.replace("postgres@", "shop@")) as shop:
+        assert [enqueue(database, new_run("x"), shop) for _ in range(2)] == [None, ("trip", '{"n":1}')]
+
+
 def test_the_application_may_reach_the_store_through_a_pooler(empty_postgres, bouncer):
     with psycopg.connect(through(empty_postgres, bouncer.port)) as pooled:
         enqueue(database_at(empty_postgres), new_run("x"), pooled)

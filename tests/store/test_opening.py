@@ -14,7 +14,7 @@ from stormsail.store.database import migrations
 from stormsail.store.postgresql import database as postgresql
 from stormsail.store.sqlite import database as sqlite
 from tests.servers import HOST, free_port
-from tests.store.support import creation, on_postgresql, on_sqlite, sql, unpooled
+from tests.store.support import creation, eventually, on_postgresql, on_sqlite, sql, unpooled
 
 
 def contents(url):
@@ -198,6 +198,17 @@ async def test_a_wrong_database_or_address_fails_the_opening_and_says_why(
         await opened_and_closed(nobody)
     shown = [*traceback.format_exception(first.value), *traceback.format_exception(second.value), caplog.text]
     assert "hunter2" not in "".join(shown)
+
+
+async def test_a_wrong_password_fails_the_opening_and_is_not_shown(postgres_server, empty_postgres):
+    rules = postgres_server.folder / "data" / "pg_hba.conf"
+    rules.write_text(f"host all guarded {HOST}/32 scram-sha-256\n{rules.read_text()}")
+    sql(empty_postgres, "CREATE ROLE guarded LOGIN SUPERUSER PASSWORD 'p@ss/word'; SELECT pg_reload_conf()")
+    eventually(lambda: sql(empty_postgres, "SELECT 1 WHERE pg_conf_load_time() > pg_postmaster_start_time()"))
+    with pytest.raises(StoreError, match="password authentication failed") as caught:
+        await opened_and_closed(empty_postgres.replace("postgres@", "guarded:hunter2@"))
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+    await opened_and_closed(empty_postgres.replace("postgres@", "guarded:p%40ss%2Fword@"))
 
 
 def test_reading_a_sqlite_store_loads_neither_asyncio_nor_psycopg():

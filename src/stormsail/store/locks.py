@@ -138,4 +138,4 @@ class Locks:
 
 
 def holders(db: Connection, key: str) -> list[str]:
-    return [run for (run,) in db.run("holders", key=key)]
+    return sorted(run for (run,) in db.run("holders", key=key))

@@ -25,6 +25,7 @@ _UNPROMPTED_SECONDS = 1  # An operator's command may not show in the pulse.
 _PLANNER = {
     "enable_seqscan": "off",
     "enable_bitmapscan": "off",
+    "enable_indexonlyscan": "off",  # Or it reads a whole index, as it would have read the table.
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
     "plan_cache_mode": "force_generic_plan",

@@ -2,7 +2,7 @@
 SELECT DISTINCT key FROM stormsail.locks WHERE key IN (:keys) AND ticket = 0;
 
 -- name: holders
-SELECT run FROM stormsail.locks WHERE key = :key AND ticket = 0 ORDER BY run;
+SELECT run FROM stormsail.locks WHERE key = :key AND ticket = 0;
 
 -- name: own_hold
 SELECT shared FROM stormsail.locks WHERE key = :key AND ticket = 0 AND run = :run;

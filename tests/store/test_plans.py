@@ -1,0 +1,59 @@
+"""A worker keeps its plans while the tables grow, so those made for a tiny store must suit a huge one."""
+
+import re
+from importlib import resources
+
+import psycopg
+import pytest
+
+from stormsail.store.postgresql.connection import _PLANNER
+from stormsail.store.postgresql.statements import _template
+from tests.store.support import creation, on_postgresql
+
+FILES = "queries/runs", "queries/locks", "queries/workers", "queries/pruning", "postgresql/queries"
+# These read only the few rows of workers, or a partial index that holds nothing else.
+WHOLE = {"forget_workers": "workers", "run_owners": "stormsail_runs_owned", "pulse": "stormsail_runs_due"}
+
+
+def scans(node):
+    if "Scan" in node["Node Type"] and node.get("Schema") == "stormsail":
+        yield node
+    for child in node.get("Plans", ()):
+        yield from scans(child)
+
+
+@on_postgresql
+@pytest.mark.parametrize("runs", [None, 0, 1, 20])
+def test_every_query_searches_an_index_by_its_first_column(url, join, runs):
+    a = join("a")
+    for n in range(runs or 0):
+        a.write(creation(str(n), entry="[]", takes={"k": True}, published={"link": "1"}))
+    text = "".join((resources.files("stormsail.store") / f"{file}.sql").read_text() for file in FILES)
+    faults, searched = [], 0
+    with psycopg.connect(url, autocommit=True) as db:
+        if runs is not None:
+            db.execute("VACUUM ANALYZE")
+        for setting in _PLANNER.items():
+            db.execute("SELECT set_config(%s, %s, FALSE)", setting)
+        first = dict(
+            db.execute("SELECT relname, pg_get_indexdef(oid, 1, TRUE) FROM pg_class WHERE relkind = 'i'")
+        )
+        for query in sorted(set(re.findall(r"-- name: (\w+)", text))):
+            sql, names = _template(query)
+            if b"stormsail." not in sql:
+                continue
+            numbers = ("lease", "commit_number", "changes")
+            types = ", ".join("bigint" if name in numbers else "unknown" for name in names)
+            nulls = ", ".join("NULL" for _ in names)
+            db.execute(f"PREPARE {query} {types and f'({types})'} AS ".encode() + sql)
+            [([plan],)] = db.execute(
+                f"EXPLAIN (VERBOSE, FORMAT JSON) EXECUTE {query} {nulls and f'({nulls})'}"
+            )
+            for scan in scans(plan["Plan"]):
+                index = scan.get("Index Name", scan["Relation Name"])
+                if re.search(rf"\(\w+\.{first.get(index)} [=<>]", scan.get("Index Cond", "")):
+                    searched += 1
+                elif WHOLE.get(query) != index:
+                    faults.append((query, index, scan.get("Index Cond")))
+    assert not faults, "\n".join(map(str, faults))
+    assert searched > 40
