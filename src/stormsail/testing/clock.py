@@ -9,13 +9,17 @@ import threading
 from collections.abc import Callable
 from typing import Self
 
-from stormsail import clock, validate
+from stormsail import clock, context, validate
+
+# Moving on by exactly a timer's delay must fire it, whatever floats round to.
+_ROUNDING = 1e-7
 
 
 class _Timer:
     def __init__(self, fire: Callable[[_Timer], object]) -> None:
         self.fire = fire
         self.cancelled = False
+        self.step: context.StepContext | None = None  # The attempt that waits for it on an event loop.
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -35,6 +39,7 @@ class FakeClock(clock.Clock):
         self._timers: list[tuple[float, int, _Timer]] = []
         self._order = itertools.count()
         self._changed = threading.Condition()
+        self._awaited: dict[threading.Lock, float] = {}
 
     def __enter__(self) -> Self:
         self._previous, clock.active = clock.active, self
@@ -48,7 +53,8 @@ class FakeClock(clock.Clock):
         due = []
         with self._changed:
             self._now += validate.seconds("duration", duration, zero=True)
-            while self._timers and self._timers[0][0] <= self._now:
+            while self._timers and self._timers[0][0] <= self._now + _ROUNDING:
+                self._now = max(self._now, self._timers[0][0])
                 due.append(heapq.heappop(self._timers)[2])
         for timer in due:
             if not timer.cancelled:
@@ -73,6 +79,16 @@ class FakeClock(clock.Clock):
             ):
                 raise TimeoutError(f"fewer than {count} timers were set within {timeout} s")
 
+    def waiting_steps(self) -> list[context.StepContext]:
+        """The attempts that cannot go on until time passes."""
+        with self._changed:
+            return [timer.step for *_, timer in self._timers if timer.step and not timer.cancelled]
+
+    def patience_for(self, lock: threading.Lock) -> float | None:
+        """For how much longer a thread will wait for this lock, if one is waiting."""
+        due = self._awaited.get(lock)
+        return None if due is None else max(0.0, due - self._now)
+
     def _schedule(self, delay: float, fire: Callable[[_Timer], object]) -> _Timer:
         timer = _Timer(fire)
         if delay <= 0:
@@ -90,7 +106,9 @@ class FakeClock(clock.Clock):
             if not loop.is_closed():
                 loop.call_soon_threadsafe(lambda: timer.cancelled or callback())
 
-        return self._schedule(delay, fire)
+        timer = self._schedule(delay, fire)
+        timer.step = context.step_attempt.get()
+        return timer
 
     async def sleep(self, delay: float) -> None:
         due = asyncio.Event()
@@ -106,6 +124,7 @@ class FakeClock(clock.Clock):
     def acquire(self, lock: threading.Lock, timeout: float) -> bool:
         expired = threading.Event()
         timer = self._schedule(timeout, lambda _: expired.set())
+        self._awaited[lock] = self._now + timeout
         try:
             # A lock and an event cannot be waited on together, so look at both in turn.
             while not lock.acquire(True, 0.001):
@@ -113,4 +132,5 @@ class FakeClock(clock.Clock):
                     return False
             return True
         finally:
+            self._awaited.pop(lock, None)
             timer.cancel()

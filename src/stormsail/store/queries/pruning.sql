@@ -14,3 +14,7 @@ DELETE FROM stormsail.mail WHERE run IN (:ids);
 
 -- name: delete_published
 DELETE FROM stormsail.published WHERE run IN (:ids);
+
+-- name: delete_newer
+-- For a test that leaves no runs behind, finished or not.
+DELETE FROM stormsail.runs WHERE number > :number RETURNING number, id;

@@ -1,0 +1,155 @@
+"""Outages, latency, errors and lost replies. All but an outage happen inside the policies."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from stormsail import clock, validate
+from stormsail.errors import SettingError, UsageError
+from stormsail.guards import Dependency, Exchange, PerKey
+from stormsail.guards.timeouts import Job
+from stormsail.testing.clock import FakeClock
+from stormsail.testing.layers import for_each, innermost, layered
+
+T = TypeVar("T")
+
+Target = Dependency | PerKey
+Error = Exception | Callable[[], Exception]
+
+
+def _matcher(*targets: Target) -> Callable[[Dependency], bool]:
+    for target in targets:
+        if not isinstance(target, Target):
+            raise UsageError(f"expected a Dependency or a PerKey, not {target!r}")
+    groups = {target.name for target in targets if isinstance(target, PerKey)}
+    return lambda dependency: dependency in targets or dependency.group in groups
+
+
+def outage(dependency: Target, *others: Target) -> AbstractContextManager[None]:
+    """The breaker is open inside the block, and closed after it."""
+    return for_each(_matcher(dependency, *others), _forced_open)
+
+
+@contextlib.contextmanager
+def _forced_open(dependency: Dependency) -> Iterator[None]:
+    if dependency.snapshot().forced:  # An outer block's, which will end it.
+        yield
+        return
+    dependency.force_open("a test's outage")
+    try:
+        yield
+    finally:
+        dependency.release("the test's outage ended")
+
+
+class Fault:
+    """`attempts` counts those that got past the policies inside the block, and `hits` those it struck."""
+
+    def __init__(
+        self, times: int | None, delay: float = 0, error: Error | None = None, lands: bool = True
+    ) -> None:
+        if error is not None and not isinstance(error() if callable(error) else error, Exception):
+            raise SettingError("error must be an exception, its class, or a function that makes one")
+        self.attempts = self.hits = 0
+        self._times = None if times is None else validate.count("times", times)
+        self._delay = delay
+        self._error = error
+        self._lands = lands
+        self._lock = threading.Lock()
+
+    def _strikes(self) -> bool:
+        with self._lock:
+            self.attempts += 1
+            strikes = self._times is None or self.hits < self._times
+            self.hits += strikes
+            return strikes
+
+    def _failure(self) -> Exception:
+        assert self._error is not None
+        return self._error() if callable(self._error) else self._error.with_traceback(None)
+
+    def around(self, proceed: Callable[[], T], /) -> T:
+        if not self._strikes():
+            return proceed()
+        if self._error is None:
+            _linger(self._delay)
+            return proceed()
+        if self._lands:
+            with contextlib.suppress(Exception):  # A refusal is a reply too.
+                _discard(proceed, proceed())
+        raise self._failure()
+
+    async def around_async(self, proceed: Callable[[], Awaitable[T]], /) -> T:
+        if not self._strikes():
+            return await proceed()
+        if self._error is None:
+            await clock.active.sleep(self._delay)
+            return await proceed()
+        if self._lands:
+            with contextlib.suppress(Exception):
+                if inspect.isawaitable(closing := _discard(proceed, await proceed())):
+                    await closing
+        raise self._failure()
+
+
+def _discard(proceed: object, reply: object) -> Any:
+    """An HTTP response that nobody gets must still give its connection back."""
+    sender = getattr(getattr(innermost(proceed), "func", None), "__self__", None)
+    return sender.discard(reply) if isinstance(sender, Exchange) else None
+
+
+def _linger(seconds: float) -> None:
+    """Under a fake clock no real time passes, so a caller's timeout has to be let win its race."""
+    active, job = clock.active, _own_job()
+    if job is None or not isinstance(active, FakeClock):
+        active.block(seconds)
+        return
+    while (patience := active.patience_for(job._done)) is None:
+        if job.straggling:
+            return
+        time.sleep(0.0002)
+    active.advance(min(seconds, patience))
+    while seconds >= patience and not job.straggling:
+        time.sleep(0.0002)
+
+
+def _own_job() -> Job | None:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not Job._execute.__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame is not None else None
+
+
+@contextlib.contextmanager
+def _injected(target: Target, fault: Fault) -> Iterator[Fault]:
+    with for_each(_matcher(target), lambda dependency: layered(dependency, fault)):
+        yield fault
+
+
+def slow(
+    dependency: Target, seconds: validate.Duration, *, times: int | None = None
+) -> AbstractContextManager[Fault]:
+    """Each attempt, or the first `times`, waits this long before it begins. Its timeout is running."""
+    return _injected(dependency, Fault(times, delay=validate.seconds("seconds", seconds)))
+
+
+def failing(
+    dependency: Target, error: Error | None = None, *, times: int | None = None
+) -> AbstractContextManager[Fault]:
+    """Each attempt, or the first `times`, raises `error` and has no effect."""
+    error = ConnectionRefusedError("a test made this call fail") if error is None else error
+    return _injected(dependency, Fault(times, error=error, lands=False))
+
+
+def losing_replies(
+    dependency: Target, error: Error | None = None, *, times: int | None = None
+) -> AbstractContextManager[Fault]:
+    """Each attempt, or the first `times`, takes effect and then raises `error`."""
+    error = ConnectionResetError("a test lost this call's reply") if error is None else error
+    return _injected(dependency, Fault(times, error=error))

@@ -1,0 +1,187 @@
+"""Whether runs that began on earlier code would go on under today's. No step is run to find out."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, overload
+
+import msgspec
+
+from stormsail import blocking
+from stormsail.errors import UsageError
+from stormsail.sagas import Engine, Saga
+from stormsail.sagas.catalog import Catalog
+from stormsail.sagas.progress import Progress
+from stormsail.sagas.worker import Worker
+from stormsail.store import Connection, database_at, inspection, reads
+from stormsail.store.records import FINISHED, Arguments, Record, RunRow, Snapshot, decode_arguments, encode
+from stormsail.testing.sandboxes import on_worker, transaction
+
+Place = str | os.PathLike[str]
+
+_PAGE = 200
+_SHOWN = 20
+
+
+class ReplayError(AssertionError):
+    """`problems` has a line for each run that today's code would leave stuck."""
+
+    def __init__(self, problems: list[str], total: int) -> None:
+        more = [f"and {len(problems) - _SHOWN} more"] * (len(problems) > _SHOWN)
+        heading = f"{len(problems)} of {total} recorded runs would be stuck on today's code:"
+        super().__init__("\n  ".join([heading, *problems[:_SHOWN], *more]))
+        self.problems = problems
+
+
+class _History(msgspec.Struct):
+    format: Literal[1]
+    id: str
+    saga: str
+    arguments: Arguments
+    records: list[Record]
+
+    @property
+    def is_sensitive(self) -> bool:
+        values = [*self.arguments.values()]
+        for record in self.records:
+            values += [record.value] if record.value else (record.arguments or {}).values()
+        return any(value.masked is not None for value in values)
+
+
+def _in_store(db: Connection, finished: int) -> Iterator[_History]:
+    """Every unfinished run, and the newest finished ones."""
+    cursor: inspection.Cursor | None = inspection.Cursor()
+    while cursor is not None:
+        runs, cursor = inspection.find_runs(db, inspection.RunFilter(inspection.UNFINISHED), _PAGE, cursor)
+        yield from (_read(db, run.id) for run in runs)
+    if finished > 0:
+        runs, _ = inspection.find_runs(db, inspection.RunFilter(FINISHED), finished)  # type: ignore[arg-type]
+        yield from (_read(db, run.id) for run in runs)
+
+
+def _read(db: Connection, run_id: str) -> _History:
+    snapshot = reads.snapshot(db, run_id)
+    return _History(
+        1, run_id, snapshot.row.saga, decode_arguments(snapshot.row.arguments), snapshot.records()
+    )
+
+
+def _at_url(url: str, finished: int) -> Iterator[_History]:
+    with contextlib.closing(database_at(url)) as database:
+        database.verify()
+        with transaction(database, writing=False) as db:
+            yield from _in_store(db, finished)
+
+
+def _in_files(place: Path) -> Iterator[_History]:
+    files = [place] if place.is_file() else sorted(place.rglob("*.json"))
+    if not files:
+        raise UsageError(f"there are no histories at {place}; record some with save_histories")
+    for file in files:
+        try:
+            history = msgspec.json.decode(_as_utf8(file.read_bytes()), type=_History)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise UsageError(f"{file} is not a history as save_histories writes it: {error}") from None
+        yield history
+
+
+def _as_utf8(content: bytes) -> bytes:
+    return content.decode(json.detect_encoding(content)).encode()
+
+
+@overload
+def save_histories(
+    source: Engine, folder: Place, *, finished: int = 100, sensitive: bool = False
+) -> Coroutine[Any, Any, list[Path]]: ...
+@overload
+def save_histories(
+    source: blocking.Engine | str, folder: Place, *, finished: int = 100, sensitive: bool = False
+) -> list[Path]: ...
+def save_histories(source: Any, folder: Place, *, finished: int = 100, sensitive: bool = False) -> Any:
+    """Write a file for each unfinished run of an engine or a store's URL, and for the newest `finished`.
+
+    The files hold arguments and results, so a value marked Sensitive is refused unless `sensitive` is true.
+    """
+    if isinstance(source, str):
+        return _write(list(_at_url(source, finished)), Path(folder), sensitive)
+
+    async def save(worker: Worker) -> list[Path]:
+        histories = await worker.store.read(lambda db: list(_in_store(db, finished)))
+        return _write(histories, Path(folder), sensitive)
+
+    return on_worker(source, save)
+
+
+def _write(histories: list[_History], folder: Path, sensitive: bool) -> list[Path]:
+    for history in histories:
+        if history.is_sensitive and not sensitive:
+            raise UsageError(
+                f"run {history.id!r} has a Sensitive value, which its file would hold unmasked, so nothing "
+                "was written; pass sensitive=True if it is test data, or give check_replay the store's URL"
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    files = []
+    for history in histories:
+        content = msgspec.json.format(msgspec.json.encode(history), indent=1) + b"\n"
+        # Named by content too, so that a recording never replaces an older one with the same id.
+        name = re.sub(r"[^A-Za-z0-9_-]+", "_", f"{history.saga}-{history.id}")[:100]
+        files.append(folder / f"{name}-{hashlib.sha256(content).hexdigest()[:8]}.json")
+        files[-1].write_bytes(content)
+    return files
+
+
+def check_replay(
+    code: Engine | blocking.Engine | Iterable[Saga[..., Any]],
+    source: Place,
+    *,
+    finished: int = 100,
+    ignore: Collection[str] = (),
+) -> int:
+    """Raise ReplayError unless every history replays on these sagas. Returns how many did.
+
+    `source` is a file or a folder from `save_histories`, or a store's URL, which is only read. `ignore`
+    names sagas that are another application's.
+    """
+    if isinstance(code, blocking.Engine):
+        code = code.template
+    catalog = Catalog(code._catalog.sagas.values() if isinstance(code, Engine) else code)
+    catalog.survey()
+    is_url = isinstance(source, str) and "://" in source
+
+    def check() -> list[str | None]:
+        histories = _at_url(str(source), finished) if is_url else _in_files(Path(source))
+        return [_problem(catalog, history) for history in histories if history.saga not in ignore]
+
+    # A body's tasks cannot run on a thread that is inside another task, as an async test is.
+    with ThreadPoolExecutor(1) as thread:
+        verdicts = thread.submit(check).result()
+    if problems := [verdict for verdict in verdicts if verdict]:
+        raise ReplayError(problems, len(verdicts))
+    return len(verdicts)
+
+
+def _problem(catalog: Catalog, history: _History) -> str | None:
+    subject = f"run {history.id!r} of {history.saga}"
+    if history.saga not in catalog.sagas:
+        return f"{subject}: today's code has no saga of that name; keep the old one with name="
+    row = _as_row(history)
+    progress = Progress(catalog, row, False)
+    try:
+        progress.replay(Snapshot(row, [encode(history.records)], []), ())
+        return progress.mismatch and f"{subject} {progress.mismatch.rpartition('; bring back')[0]}"
+    finally:
+        progress.machine.unload()
+
+
+def _as_row(history: _History) -> RunRow:
+    """Only the log steers a replay, so the rest of the row is blank."""
+    blank: dict[str, Any] = dict.fromkeys(RunRow.__struct_fields__)
+    blank.update(id=history.id, saga=history.saga, arguments=encode(history.arguments))
+    return RunRow(**blank)

@@ -1,0 +1,159 @@
+"""The application's own engine on a store for one test, and a way to let it catch up."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Generic, TypeVar, Unpack, overload
+
+from stormsail import blocking, validate
+from stormsail.errors import UsageError
+from stormsail.sagas import Engine
+from stormsail.sagas.engine import EngineOptions
+from stormsail.sagas.worker import Worker
+from stormsail.store import Connection, Database, database_at
+from stormsail.testing.clock import FakeClock
+from stormsail.testing.quiet import come_to_rest
+
+T = TypeVar("T")
+E = TypeVar("E", Engine, blocking.Engine)
+
+IN_MEMORY = "sqlite:///:memory:"
+
+
+def check_engine(engine: object) -> None:
+    if not isinstance(engine, Engine | blocking.Engine):
+        raise UsageError(f"expected a stormsail.Engine or a stormsail.blocking.Engine, not {engine!r}")
+
+
+def on_worker(engine: Engine | blocking.Engine, work: Callable[[Worker], Coroutine[Any, Any, Any]]) -> Any:
+    """The result for a blocking engine, and a coroutine of it for an async one."""
+    check_engine(engine)
+
+    async def on_loop(opened: Engine) -> Any:
+        return await work(opened._open_worker())
+
+    return engine._call(on_loop) if isinstance(engine, blocking.Engine) else on_loop(engine)
+
+
+class Sandbox(Generic[E]):
+    def __init__(self, engine: E, store: str, options: EngineOptions) -> None:
+        self._engine: E = engine
+        self._store = store
+        self._options = EngineOptions(work=True, drain=0, keep=None) | options
+
+    def __enter__(self) -> E:
+        engine = self._engine
+        with contextlib.ExitStack() as stack:
+            if isinstance(engine, blocking.Engine):
+                engine.close()
+            inner = engine.template if isinstance(engine, blocking.Engine) else engine
+            if inner._opened is not None:
+                raise UsageError("this engine is open already; enter the sandbox before whatever opens it")
+            # In place, since the application's modules hold this very object.
+            stand_in = inner.copy(self._store, **self._options)
+            stack.enter_context(_leaving_no_runs(database_at(self._store)))
+            stack.callback(vars(inner).update, vars(inner).copy())
+            vars(inner).update(vars(stand_in))
+            if isinstance(engine, blocking.Engine):
+                stack.callback(engine.close)
+            self._leave = stack.pop_all().close
+        return engine
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._leave()
+
+    async def __aenter__(self) -> E:
+        engine = self.__enter__()
+        try:
+            if isinstance(engine, Engine):
+                await engine.open()
+        except BaseException:
+            self._leave()
+            raise
+        return engine
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            if isinstance(self._engine, Engine):
+                await self._engine.close()
+        finally:
+            self._leave()
+
+
+def sandbox(engine: E, store: str = IN_MEMORY, **options: Unpack[EngineOptions]) -> Sandbox[E]:
+    """Inside the block, this very engine uses `store` and these options. Runs made there are deleted after.
+
+    `async with` also opens an async engine. A plain `with` leaves that to the application's start-up.
+    """
+    check_engine(engine)
+    return Sandbox(engine, store, options)
+
+
+@contextlib.contextmanager
+def transaction(database: Database, *, writing: bool) -> Iterator[Connection]:
+    with contextlib.closing(database.connect(read_only=not writing)) as db:
+        db.begin(writing=writing)
+        try:
+            yield db
+        except BaseException:
+            db.rollback()
+            raise
+        db.commit()
+
+
+@contextlib.contextmanager
+def _leaving_no_runs(database: Database) -> Iterator[None]:
+    if database.in_memory:
+        yield
+        return
+    with contextlib.closing(database):
+        database.prepare()
+        with transaction(database, writing=False) as db:
+            [(newest,)] = db.run("newest_number")
+        try:
+            yield
+        finally:
+            with transaction(database, writing=True) as db:
+                if rows := db.run("delete_newer", number=newest):
+                    ids = [run_id for _, run_id in rows]
+                    db.send("delete_entries", numbers=[number for number, _ in rows])
+                    db.send("delete_mail", ids=ids)
+                    db.send("delete_published", ids=ids)
+                    db.send("free_locks", runs=ids)
+
+
+@overload
+def drain(
+    engine: Engine, *, advance: validate.Duration = 0, timeout: validate.Duration = 10
+) -> Coroutine[Any, Any, None]: ...
+@overload
+def drain(
+    engine: blocking.Engine, *, advance: validate.Duration = 0, timeout: validate.Duration = 10
+) -> None: ...
+def drain(engine: Any, *, advance: validate.Duration = 0, timeout: validate.Duration = 10) -> Any:
+    """Run all that is due, and return once every run has ended or must wait. Await it for an async engine.
+
+    With `advance`, the fake clock then moves on by that much, from timer to timer as real time would.
+    `timeout` is the real time that the engine may stay busy for.
+    """
+    seconds, patience = validate.seconds("advance", advance, zero=True), validate.seconds("timeout", timeout)
+    return on_worker(engine, lambda worker: _drain(worker, seconds, patience))
+
+
+async def _drain(worker: Worker, seconds: float, patience: float) -> None:
+    fake = worker.clock
+    if seconds and not isinstance(fake, FakeClock):
+        raise UsageError(
+            "drain(advance=...) needs a fake clock: the fake_clock fixture, or `with FakeClock():`"
+        )
+    end = fake.monotonic() + seconds
+    # Runs that another connection has stored are otherwise noticed only at the next poll.
+    worker.look_soon()
+    await come_to_rest(worker, patience)
+    while isinstance(fake, FakeClock) and (left := end - fake.monotonic()) > 1e-6:
+        ahead = fake.next_timer()
+        fake.advance(left if ahead is None else min(ahead, left))
+        await asyncio.sleep(0)
+        await come_to_rest(worker, patience)

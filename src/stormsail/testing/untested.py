@@ -1,0 +1,82 @@
+"""Which fallbacks, features and undos exist, and which of them a test run has exercised."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from typing import Any
+from unittest import mock
+
+from stormsail import events
+from stormsail.degradation import features
+from stormsail.guards import registry
+from stormsail.sagas import Step, hooks
+from stormsail.sagas.attempts import Attempt
+from stormsail.sagas.steps import Action
+from stormsail.testing.origins import shorten
+
+
+def _code(function: Any) -> Any:
+    function = inspect.unwrap(getattr(function, "func", function))
+    return getattr(function, "__code__", None)
+
+
+def _describe(kind: str, function: Any) -> str:
+    """The same in every process, so that their lists can be merged."""
+    code = _code(function)
+    if code is None:
+        return f"{kind} {type(function).__qualname__}"
+    return f"{kind} {code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+
+
+class Paths:
+    def __init__(self) -> None:
+        self.known: set[str] = set()
+        self.exercised: set[str] = set()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        note, call_directly = self.exercised.add, Action.call_outside_saga
+
+        async def in_saga(attempt: Attempt, proceed: Callable[[], Awaitable[Any]]) -> Any:
+            try:
+                return await proceed()
+            finally:
+                action = attempt._action
+                # An undo that its guard turned away has not been exercised.
+                if attempt.undoing and (action.via is None or attempt.context.began):
+                    note(_describe("undo", action.function))
+
+        def directly(action: Action, name: str, undoing: bool, *args: Any) -> Any:
+            if undoing and (action.via is None or action.via.available):
+                note(_describe("undo", action.function))
+            return call_directly(action, name, undoing, *args)
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(events.fallbacks.listen(lambda use: note(_describe("fallback of", use.function))))
+            stack.callback(features.found_unavailable.listen(lambda feature: note(f"feature {feature.name}")))
+            hooks.interceptors.append(in_saga)
+            stack.callback(hooks.interceptors.remove, in_saga)
+            stack.enter_context(mock.patch.object(Action, "call_outside_saga", directly))
+            yield
+
+    def survey(self, test_files: Collection[str]) -> None:
+        """Note what the application has defined by now. What the tests define for themselves is left out."""
+        gc.collect()
+        steps = [found for found in gc.get_objects() if type(found) is Step]
+        functions = [("undo", step.undo_action.function) for step in steps if step.undo_action]
+        functions += [("fallback of", guard.function) for guard in registry.fallbacks()]
+        for kind, function in functions:
+            if (code := _code(function)) is None or code.co_filename not in test_files:
+                self.known.add(_describe(kind, function))
+        self.known.update(f"feature {feature.name}" for feature in features.living())
+
+    def untested(self) -> list[str]:
+        return [_shortened(path) for path in sorted(self.known - self.exercised)]
+
+
+def _shortened(path: str) -> str:
+    name, bracket, place = path.partition(" (")
+    return name + bracket + shorten(place)
