@@ -1,0 +1,1 @@
+"""What Prometheus and OpenTelemetry share: the metrics, and the code that measures them."""

@@ -1,0 +1,205 @@
+"""Stormsail's metrics in OpenTelemetry, and each run as one trace.
+
+A run's trace id is its token, and its root span's id is cut from that. So any process can add to the trace,
+after a crash too, with nothing stored or passed on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from stormsail import clock, outcome
+from stormsail.errors import RejectedError
+from stormsail.integrations.metrics.catalog import METRICS, Labels, Metric
+from stormsail.integrations.metrics.recorder import Observe, Recorder
+from stormsail.integrations.metrics.switch import Instrumentation, Switch
+from stormsail.sagas import hooks
+from stormsail.sagas.attempts import Attempt
+from stormsail.store.changes import NewRun
+from stormsail.store.records import FINISHED, RunRow, decode_answer
+
+try:
+    from opentelemetry import metrics, trace
+    from opentelemetry.context import Context
+except ImportError as error:
+    raise ImportError(
+        "stormsail.integrations.opentelemetry needs opentelemetry-api; install Stormsail with its "
+        "opentelemetry extra"
+    ) from error
+
+__all__ = ["instrument", "name_of"]
+
+_SCOPE = "stormsail"
+
+
+def name_of(metric: Metric) -> str:
+    return f"stormsail.{metric.name}"
+
+
+class _Metrics:
+    """One for each provider, for good, since instruments cannot be removed from a provider."""
+
+    def __init__(self, provider: metrics.MeterProvider | None) -> None:
+        self.recorder = Recorder(self._new_histogram)
+        self.switch = Switch()
+        self._histograms = {}
+        meter = metrics.get_meter(_SCOPE, meter_provider=provider)
+        for metric in METRICS:
+            name, unit = name_of(metric), "s" * metric.seconds
+            if metric.kind == "histogram":
+                self._histograms[metric] = meter.create_histogram(
+                    name, unit, metric.description, explicit_bucket_boundaries_advisory=metric.buckets
+                )
+            else:
+                create: Any = (
+                    meter.create_observable_gauge
+                    if metric.kind == "gauge"
+                    else meter.create_observable_counter
+                )
+                create(name, [functools.partial(self._read, metric)], unit, metric.description)
+
+    def _new_histogram(self, metric: Metric, labels: Labels) -> Observe:
+        return functools.partial(self._histograms[metric].record, attributes=_named(metric, labels))
+
+    def _read(self, wanted: Metric, options: metrics.CallbackOptions) -> list[metrics.Observation]:
+        if wanted.kind == "gauge":
+            values = self.recorder.gauges() if self.switch.is_on else {}
+        else:
+            values = {series: count.value for series, count in self.recorder.counts.copy().items()}
+        return [
+            metrics.Observation(value, _named(metric, labels))
+            for (metric, labels), value in values.items()
+            if metric is wanted
+        ]
+
+
+def _named(metric: Metric, labels: Labels) -> dict[str, str]:
+    return dict(zip(metric.labels, labels, strict=True))
+
+
+class _RunIds:
+    """Has what an SDK asks of an id generator."""
+
+    def __init__(self, run: NewRun | RunRow) -> None:
+        self._token = run.token
+
+    def generate_trace_id(self) -> int:
+        return int(self._token, 16)
+
+    def generate_span_id(self) -> int:
+        return int(self._token[16:], 16) or 1
+
+    def is_trace_id_random(self) -> bool:
+        return True  # Its last seven bytes are.
+
+
+class _Traces:
+    def __init__(self, provider: trace.TracerProvider | None) -> None:
+        self._provider = provider
+        self.switch = Switch()
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        hooks.interceptors.insert(0, self._around)
+        stop = hooks.committed.listen(self._hear_commit)
+        try:
+            yield
+        finally:
+            stop()
+            hooks.interceptors.remove(self._around)
+
+    def _tracer(self) -> trace.Tracer:
+        # The global provider may be set after `instrument`.
+        return _tracer_of(self._provider or trace.get_tracer_provider())
+
+    def _under_root(self, run: NewRun | RunRow) -> Context:
+        """The root is not exported until the run ends, so ask the sampler now what it will say of it."""
+        ids, sampler = _RunIds(run), getattr(self._tracer(), "sampler", None)
+        trace_id = ids.generate_trace_id()
+        sampled = (
+            sampler is None
+            or sampler.should_sample(Context(), trace_id, f"run {run.saga}").decision.is_sampled()
+        )
+        root = trace.SpanContext(trace_id, ids.generate_span_id(), False, trace.TraceFlags(int(sampled)))
+        return trace.set_span_in_context(trace.NonRecordingSpan(root), Context())
+
+    async def _around(self, attempt: Attempt, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        step, via = attempt.context, attempt._action.via
+        attributes = _attributes(attempt.run) | {"stormsail.attempt": step.attempt}
+        if via is not None:
+            attributes["stormsail.dependency"] = via.group
+        with self._tracer().start_as_current_span(
+            f"{'undo' if attempt.undoing else 'step'} {step.name}",
+            self._under_root(attempt.run),
+            attributes=attributes,
+            record_exception=False,  # Its message may quote the arguments.
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                result = await proceed()
+            except BaseException as error:
+                ending = (via.outcome_of if via else outcome.classify)(error)
+                rejected = isinstance(error, RejectedError) and via is not None and not step.began
+                span.set_attribute("stormsail.outcome", "rejected" if rejected else ending.value)
+                _mark_failed(span, type(error).__name__)
+                raise
+            span.set_attribute("stormsail.outcome", "ok")
+            return result
+
+    def _hear_commit(self, commit: hooks.Committed) -> None:
+        run, state = commit.run, commit.state
+        if state is None or state.status not in (*FINISHED, "stuck"):
+            return
+        attributes = _attributes(run) | {"stormsail.status": state.status}
+        tracer: Any = self._tracer()
+        if state.status == "stuck":  # It may yet be resumed, so its root stays open.
+            span = tracer.start_span(f"stuck {run.saga}", self._under_root(run), attributes=attributes)
+            _mark_failed(span, "RunStuckError")
+            span.end()
+            return
+        parent = self._under_root(run)
+        # The API has no way to choose a span's ids, but the SDK's tracer does.
+        if hasattr(tracer, "id_generator"):
+            tracer, parent = copy.copy(tracer), Context()
+            tracer.id_generator = _RunIds(run)
+        span = tracer.start_span(
+            f"run {run.saga}", parent, attributes=attributes, start_time=run.created_at * 10**6
+        )
+        if state.answer is not None and (failure := decode_answer(state.answer).failure) is not None:
+            _mark_failed(span, failure.name)
+        span.end(max(int(clock.active.wall() * 1e9), run.created_at * 10**6))
+
+
+def _attributes(run: NewRun | RunRow) -> dict[str, Any]:
+    return {"stormsail.saga": run.saga, "stormsail.run_id": run.id}
+
+
+def _mark_failed(span: trace.Span, error_class: str) -> None:
+    span.set_attribute("error.type", error_class)
+    span.set_status(trace.StatusCode.ERROR)
+
+
+@functools.cache
+def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
+    return provider.get_tracer(_SCOPE)
+
+
+_metrics_for = functools.cache(_Metrics)
+_traces_for = functools.cache(_Traces)
+
+
+def instrument(
+    *,
+    meter_provider: metrics.MeterProvider | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> Instrumentation:
+    """Measure every dependency, feature and engine, and trace every run. The default providers are global."""
+    measuring, traces = _metrics_for(meter_provider), _traces_for(tracer_provider)
+    stack = contextlib.ExitStack()
+    stack.enter_context(measuring.switch.turn_on(measuring.recorder.recording))
+    stack.enter_context(traces.switch.turn_on(traces.tracing))
+    return Instrumentation(stack.close)

@@ -1,0 +1,221 @@
+"""One contract for both exporters, in Prometheus's spelling."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import threading
+from pathlib import Path
+
+import pytest
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+from stormsail import (
+    Breaker,
+    Bulkhead,
+    BulkheadFullError,
+    Dependency,
+    Engine,
+    Feature,
+    LockedError,
+    PerKey,
+    RefusedError,
+    lock,
+    pivot,
+    saga,
+    sleep,
+)
+from stormsail.integrations import opentelemetry, prometheus
+from stormsail.integrations.metrics import recorder
+from stormsail.integrations.metrics.catalog import METRICS
+from stormsail.testing import drain, failing, outage
+from tests.integrations.metrics.support import eventually, parse
+
+_numbers = itertools.count()
+
+
+def read_opentelemetry(reader):
+    by_name = {opentelemetry.name_of(metric): metric for metric in METRICS}
+    samples = {}
+    data = reader.get_metrics_data()
+    for found in data.resource_metrics[0].scope_metrics[0].metrics if data else ():
+        metric = by_name[found.name]
+        for point in found.data.data_points:
+            name, labels = (
+                prometheus.name_of(metric),
+                [value for _, value in sorted(point.attributes.items())],
+            )
+            if metric.kind == "histogram":
+                assert tuple(point.explicit_bounds) == metric.buckets
+                samples[f"{name}_count", *labels], samples[f"{name}_sum", *labels] = point.count, point.sum
+            else:
+                samples[name, *labels] = point.value
+    return samples
+
+
+@pytest.fixture(params=["prometheus", "opentelemetry"])
+def scrape(request, quick_ticks):
+    """Gives one value, or with no arguments, all. Instrumenting twice must count nothing twice."""
+    with contextlib.ExitStack() as stack:
+        reader = InMemoryMetricReader()
+        provider = MeterProvider([reader], shutdown_on_exit=False)
+        prometheus._mirror.cache_clear()
+        for _ in range(2):
+            stack.enter_context(
+                prometheus.instrument()
+                if request.param == "prometheus"
+                else opentelemetry.instrument(meter_provider=provider)
+            )
+
+        def scrape(name=None, *labels):
+            is_prometheus = request.param == "prometheus"
+            samples = (
+                parse(prometheus.exposition()[0].decode()) if is_prometheus else read_opentelemetry(reader)
+            )
+            return samples if name is None else samples.get((f"stormsail_{name}", *labels))
+
+        yield scrape
+
+
+@pytest.fixture
+def name(monkeypatch):
+    """Other tests' dependencies may still be alive, and must neither share a name nor use up the bound."""
+    monkeypatch.setattr(recorder, "MAX_NAMES", 100_000)
+    return f"service{next(_numbers)}"
+
+
+def test_calls_rejections_latency_and_transitions(name, scrape, clock):
+    payments = Dependency(name, breaker=Breaker(failures=2))
+    feature = Feature(name, needs=[payments])
+
+    @payments.guard(fallback=lambda error: None)
+    def call(error=None):
+        clock.advance(0.25)
+        if error:
+            raise error
+
+    assert scrape("breaker_transitions_total", name, "open") == scrape("feature_degraded", feature.name) == 0
+    call()
+    with pytest.raises(RefusedError):
+        call(RefusedError("secret"))
+    with failing(payments):
+        call()
+    call(KeyError("secret"))
+    call()
+    for outcome in ("ok", "refused", "not_sent", "unknown"):
+        assert scrape("calls_total", name, outcome) == 1
+    assert scrape("call_duration_seconds_count", name) == 4
+    assert scrape("call_duration_seconds_sum", name) == pytest.approx(0.75)
+    assert (scrape("rejections_total", name, "circuit_open"), scrape("fallbacks_total", name)) == (1, 3)
+    assert scrape("breakers", name, "open") == scrape("feature_degraded", name) == 1
+    clock.advance(30)
+    assert (scrape("breakers", name, "open"), scrape("breakers", name, "half_open")) == (0, 1)
+    call()
+    for state in ("open", "half_open", "closed"):
+        assert scrape("breaker_transitions_total", name, state) == 1
+    assert "secret" not in str(scrape())
+
+
+async def test_bulkhead_use(name, scrape):
+    release = asyncio.Event()
+    call = Dependency(name, bulkhead=Bulkhead(2)).guard(release.wait)
+    calls = asyncio.gather(call(), call())
+    await asyncio.sleep(0)
+    with pytest.raises(BulkheadFullError):
+        await call()
+    assert scrape("bulkhead_in_use", name) == scrape("bulkhead_size", name) == 2
+    assert scrape("rejections_total", name, "bulkhead_full") == 1
+    release.set()
+    await calls
+    assert scrape("bulkhead_in_use", name) == 0
+
+
+def test_no_call_is_lost_between_threads_and_scrapes(name, scrape):
+    call = Dependency(name).guard(lambda: None)
+    threads = [threading.Thread(target=lambda: [call() for _ in range(5000)]) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    scrape()
+    for thread in threads:
+        thread.join()
+    assert scrape("calls_total", name, "ok") == scrape("call_duration_seconds_count", name) == 20_000
+
+
+def test_the_keys_of_a_per_key_share_one_label(name, scrape):
+    tenants = PerKey(name)
+    with outage(tenants["acme"], tenants["globex"]):
+        assert scrape("breakers", name, "open") == scrape("breaker_transitions_total", name, "open") == 2
+    assert "acme" not in str(scrape())
+
+
+def test_names_past_the_bound_share_one_label(scrape):
+    for number in range(recorder.MAX_NAMES + 50):
+        Dependency(f"made-up-{number}").guard(lambda: None)()
+    names = {key[1] for key in scrape() if key[0] == "stormsail_calls_total"}
+    assert len(names) == recorder.MAX_NAMES + 1
+    assert scrape("calls_total", "other", "ok") >= 50
+
+
+@saga
+async def hold(seconds: float, wait: float) -> None:
+    await lock("table", wait=wait)
+    await sleep(seconds)
+
+
+@saga
+async def jam() -> None:
+    await pivot()
+    raise KeyError
+
+
+@pytest.mark.parametrize("seconds", [1, 600])
+async def test_lock_waits_whether_or_not_the_run_stays_loaded(scrape, clock, seconds):
+    async with Engine("sqlite:///:memory:", sagas=[hold]) as engine:
+        await engine.start(hold(seconds, 0))
+        await engine.start(hold(0, seconds * 1.5))
+        with pytest.raises(LockedError):
+            await engine.run(hold(0, 0))
+        await drain(engine, advance=seconds + 1)
+    assert scrape("lock_wait_seconds_count", "granted", "hold") == 2
+    assert scrape("lock_wait_seconds_sum", "granted", "hold") == pytest.approx(seconds, abs=0.01)
+    assert scrape("lock_wait_seconds_count", "locked", "hold") == 1
+    assert (
+        scrape("runs_ended_total", "hold", "completed"),
+        scrape("runs_ended_total", "hold", "undone"),
+    ) == (2, 1)
+    assert scrape("run_duration_seconds_sum", "hold") == pytest.approx(2 * seconds, abs=0.01)
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgres"])
+async def test_runs_by_status_and_backlog_age(scrape, clock, store, request, tmp_path):
+    url = f"sqlite:///{tmp_path}/runs.db" if store == "sqlite" else request.getfixturevalue("postgres_url")
+    async with Engine(url, sagas=[jam]) as worker, Engine(url, sagas=[hold], work=False) as submitter:
+        await worker.start(jam())
+        await submitter.start(hold(0, 0))
+        await submitter.start(hold(0, 0))
+        await drain(worker, advance=90)
+        await eventually(lambda: round(scrape("backlog_age_seconds") or 0), 90)
+        assert (scrape("runs", "stuck"), scrape("runs", "pending"), scrape("backlog_runs")) == (1, 2, 2)
+        assert scrape("runs_ended_total", "jam", "stuck") == 1
+
+
+async def test_a_store_that_is_down_is_reported_and_delays_no_scrape(scrape, postgres_server, postgres_url):
+    async with Engine(postgres_url, sagas=[jam]) as engine:
+        await engine.start(jam())
+        await eventually(lambda: scrape("runs", "stuck"), 1)
+        postgres_server.stop()
+        try:
+            await eventually(lambda: scrape("store_unreadable"), 1)
+            assert scrape("runs", "stuck") == 1
+        finally:
+            postgres_server.start()
+        await eventually(lambda: scrape("store_unreadable"), 0)
+
+
+def test_the_manual_lists_every_metric_with_its_labels():
+    page = (Path(__file__).parents[3] / "docs/observability.md").read_text()
+    listed = re.findall(r"^\| `(stormsail_\w+)` \| (\w+) \|(.*?)\|", page, re.MULTILINE)
+    assert [(name, kind, tuple(re.findall(r"\w+", labels))) for name, kind, labels in listed] == [
+        (prometheus.name_of(metric), metric.kind, metric.labels) for metric in METRICS
+    ]
