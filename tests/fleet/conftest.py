@@ -7,11 +7,19 @@ from stormsail.fleet import Operator, keeper
 from stormsail.fleet.backend import backend_at
 from stormsail.guards import registry
 from tests.fleet.workers import Process, Worker
+from tests.servers import or_skip
+from tests.store.network import run_pgbouncer, through
 
 
 @pytest.fixture
 def sqlite_url(tmp_path):
     return f"sqlite:///{tmp_path}/store.db"
+
+
+@pytest.fixture
+def pgbouncer_url(postgres_server, postgres_url):
+    with or_skip(run_pgbouncer(postgres_server)) as bouncer:
+        yield through(postgres_url, bouncer.port)
 
 
 @pytest.fixture(params=["sqlite", "postgres", "redis"])
@@ -32,9 +40,8 @@ def operator(url):
 
 
 @pytest.fixture
-def join(url, monkeypatch):
+def join(url):
     """Makes a worker in this process, with the dependency "payments"."""
-    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
     with ExitStack() as stack:
         yield lambda **options: stack.enter_context(closing(Worker(url, **options)))
 
@@ -51,6 +58,12 @@ def spawn(url):
             return processes
 
         yield start
+
+
+@pytest.fixture(autouse=True)
+def quick_rounds(monkeypatch):
+    monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(keeper, "_REPORT_GAP_SECONDS", 0.02)
 
 
 @pytest.fixture(autouse=True)

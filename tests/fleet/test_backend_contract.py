@@ -1,8 +1,12 @@
 import threading
 from contextlib import closing
 
+import pytest
+
 from stormsail.fleet.backend import FOREVER, Lease, Write, backend_at
 from tests.fleet.waiting import eventually
+
+pytestmark = pytest.mark.parametrize("url", ["sqlite", "postgres", "pgbouncer", "redis"], indirect=True)
 
 MINUTE = 60_000
 

@@ -83,7 +83,7 @@ def test_a_report_is_bounded_and_an_unreported_key_can_still_be_forced(url, oper
     for number in range(500):
         tenants[number]
     with share(url):
-        assert len(operator.dependencies()) <= records.MAX_NAMES
+        assert len(eventually(operator.dependencies)) == records.MAX_NAMES
         operator.force_open("tenants[499]", "on-call")
         eventually(lambda: tenants[499].state == "open")
         assert named(operator.dependencies(), "tenants[499]").forced_by == "on-call"

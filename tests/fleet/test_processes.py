@@ -20,7 +20,6 @@ reviews = Feature("reviews")
         process.send("[call() for _ in range(60)].count('ok')")
     assert sum(process.answer() for process in processes) == 100
 
-    eventually(operator.features)
     operator.switch("reviews", False, "on-call")
     eventually(lambda: not any(process("reviews.available") for process in processes))
     first("payments.configure(rate_limit=None)")

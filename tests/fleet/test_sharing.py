@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from stormsail import Bulkhead, Dependency, RateLimit, SettingError, StoreError, UsageError
+from stormsail import Bulkhead, Dependency, Feature, RateLimit, SettingError, StoreError, UsageError
 from stormsail.fleet import share
 from tests.fleet.waiting import eventually
 
@@ -55,3 +55,16 @@ def test_a_store_that_cannot_work_is_refused_at_once(url):
 def test_a_bad_option_is_named(url, options):
     with pytest.raises(SettingError, match=next(iter(options))):
         share(url, **options)
+
+
+def test_what_was_forced_or_switched_before_sharing_reaches_the_fleet(url, operator):
+    sms = Dependency("sms")
+    sms.force_open("the contract ended")
+    Feature("texts", needs=[sms]).switch_off()
+    with share(url):
+        [view] = eventually(operator.dependencies)
+        assert view.forced
+        assert view.cause.startswith("the contract ended by process")
+        assert [(view.name, view.switched_off) for view in operator.features()] == [("texts", True)]
+        operator.release("sms", "on-call")
+        eventually(lambda: sms.available)

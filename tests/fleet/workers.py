@@ -55,8 +55,8 @@ import json, os, sys, threading, time
 from stormsail import Breaker, Bulkhead, Dependency, Feature, RateLimit, RejectedError
 from stormsail.fleet import share
 
-fleet = share(sys.argv[1], **json.loads(sys.argv[3]))
 exec(sys.argv[2])
+fleet = share(sys.argv[1], **json.loads(sys.argv[3]))
 
 def call(work=lambda: "ok"):
     try:

@@ -33,9 +33,9 @@ class SharedBreaker:
         self._imposed: deque[str] = deque(maxlen=4)  # The causes of those that the fleet made here.
         self._probe: tuple[str, int | None] | None = None  # Its lease's holder, and the verdict it is under.
         self._denied_until = -math.inf
-        now = dependency._parts.circuit.current()
+        now = dependency.snapshot()
         if now.state is State.OPEN:
-            observing = dependency.available
+            observing = now.available
             self.hear(
                 Transition(self.name, State.CLOSED, now.state, now.cause or "", None, observing, now.source)
             )
@@ -155,7 +155,5 @@ class SharedBreaker:
         probe, dependency = self._probe, self._dependency()
         if probe is None or dependency is None:
             return probe is not None
-        now = dependency._parts.circuit.current()
-        return not (now.probes or now.passed) and (
-            probe[1] != self._following or now.state is State.HALF_OPEN
-        )
+        now = dependency.snapshot()
+        return not now.probing and (probe[1] != self._following or now.state is State.HALF_OPEN)

@@ -38,6 +38,8 @@ class Snapshot(NamedTuple):
     slots_in_use: int
     slots: int | None
     waiting: int
+    source: str  # Who decided the state, as in a Transition.
+    probing: bool  # A probe is in flight, or some have passed and more are needed.
 
 
 class Dependency:
@@ -122,6 +124,8 @@ class Dependency:
             slots_in_use=slots.in_use,
             slots=bulkhead.limit if bulkhead else None,
             waiting=slots.waiting,
+            source=phase.source,
+            probing=bool(phase.probes or phase.passed),
         )
 
     def listen(self, listener: Callable[[Transition], object]) -> Callable[[], object]:
