@@ -36,7 +36,7 @@ def pytest_configure(config: pytest.Config) -> None:
         plugins.register(_UnguardedCheck(config))
     if config.getoption("list_untested") or config.getoption("forbid_untested"):
         plugins.register(_UntestedList(config))
-    if plugins.has_plugin("asyncio") or plugins.has_plugin("pytest_asyncio.plugin"):
+    if _has_pytest_asyncio(config):
         import pytest_asyncio
 
         class AsyncioFixtures:
@@ -99,9 +99,16 @@ def saga_engine(
     if isinstance(stormsail_engine, blocking.Engine):
         with _stormsail_sandbox as engine:
             yield engine
+    elif "anyio_backend" in request.fixturenames:
+        yield request.getfixturevalue("_stormsail_on_anyio")
+    elif _has_pytest_asyncio(request.config):
+        yield request.getfixturevalue("_stormsail_on_asyncio")
     else:
-        runner = "anyio" if "anyio_backend" in request.fixturenames else "asyncio"
-        yield request.getfixturevalue(f"_stormsail_on_{runner}")
+        pytest.fail("an async engine needs pytest-asyncio, or a test marked for anyio", pytrace=False)
+
+
+def _has_pytest_asyncio(config: pytest.Config) -> bool:
+    return any(map(config.pluginmanager.has_plugin, ("asyncio", "pytest_asyncio.plugin")))
 
 
 class _UnguardedCheck:
