@@ -205,8 +205,9 @@ async def test_a_wrong_password_fails_the_opening_and_is_not_shown(postgres_serv
     rules.write_text(f"host all guarded {HOST}/32 scram-sha-256\n{rules.read_text()}")
     sql(empty_postgres, "CREATE ROLE guarded LOGIN SUPERUSER PASSWORD 'p@ss/word'; SELECT pg_reload_conf()")
     eventually(lambda: sql(empty_postgres, "SELECT 1 WHERE pg_conf_load_time() > pg_postmaster_start_time()"))
+    wrong = empty_postgres.replace("postgres@", "guarded:hunter2@")
     with pytest.raises(StoreError, match="password authentication failed") as caught:
-        await opened_and_closed(empty_postgres.replace("postgres@", "guarded:hunter2@"))
+        await opened_and_closed(wrong)
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
     await opened_and_closed(empty_postgres.replace("postgres@", "guarded:p%40ss%2Fword@"))
 
