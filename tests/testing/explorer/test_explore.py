@@ -212,9 +212,17 @@ async def test_a_step_that_polls_for_another_is_not_starved():
 
 
 async def test_a_run_spawned_by_one_that_is_undone_counts_as_its_own():
+    keys = set()  # Never reset, like a service's ledger.
+
+    @task
+    async def say_sorry() -> None:
+        if current_step().key not in keys:
+            keys.add(current_step().key)
+            log.append("sorry")
+
     @saga
     async def apologise() -> None:
-        await spawn(noting("sorry", 1))
+        await spawn(say_sorry())
         raise RefusedError("sold out")
 
     def scenario():
@@ -351,6 +359,30 @@ async def test_resources_are_opened_for_each_schedule_and_stay_open_for_observe(
 
     await explore(lambda: Scenario([use()], lambda: events.append("observe"), resources=resources))
     assert events == ["open", "use", "observe", "close"] * 3
+
+
+async def test_a_busy_task_beside_the_search_changes_nothing():
+    async def spin():
+        while True:
+            await asyncio.sleep(0)
+
+    busy = asyncio.create_task(spin())
+    report = await explore(recording(lambda: [noting("a", 2), noting("b", 2)], []))
+    busy.cancel()
+    assert (report.schedules, report.complete) == (6, True)
+
+
+async def test_a_step_that_hangs_is_an_anomaly_and_is_cut_short(monkeypatch):
+    monkeypatch.setattr("stormsail.testing.explorer.trial._BLOCKED_SECONDS", 0.01)
+
+    @task
+    async def hang() -> None:
+        await asyncio.Event().wait()
+
+    tasks = asyncio.all_tasks()
+    with pytest.raises(AnomalyError, match="hang waits for something that never comes"):
+        await explore(lambda: Scenario([hang()]))
+    assert asyncio.all_tasks() == tasks
 
 
 async def test_nothing_stays_patched_when_the_scenario_raises():

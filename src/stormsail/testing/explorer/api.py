@@ -59,7 +59,10 @@ async def explore(
     began = time.monotonic()
     async with Rig.opened(scenario, validate.count("max_moves", max_moves)) as rig:
         search = _Search(rig, faults)
-        found = await (search.run(max_schedules, seconds, seed) if replay is None else search.replay(replay))
+        try:
+            found = await (search.replay(replay) if replay else search.run(max_schedules, seconds, seed))
+        except DivergedError as difference:
+            raise not_deterministic(str(difference)) from None
         error = None if found is None else await search.explain(found)
     if error is not None:
         raise error
@@ -96,10 +99,7 @@ class _Search:
         for _ in range(_WARM_UPS):
             with contextlib.suppress(DivergedError):
                 return await self._run(max_schedules, seconds, seed)
-        try:
-            return await self._run(max_schedules, seconds, seed)
-        except DivergedError as difference:
-            raise not_deterministic(str(difference)) from None
+        return await self._run(max_schedules, seconds, seed)
 
     async def _run(self, max_schedules: int, seconds: float, seed: int) -> Ending | None:
         self._judge, self.schedules = Judge(self._rig), 0

@@ -62,17 +62,18 @@ class Delivery:
 
     async def deliver(self) -> Any:
         try:
-            return await self._strand.drive(self._when_chosen())
+            await self._strand.first_turn()
+            self.begun = True
+            return await self._strand.drive(self._with_fault())
         finally:
+            self._stage.dismiss(self._strand)
             for strand in self._background:
                 strand.released = True
                 if strand.state == "paused":
                     strand.resume()
                 self._stage.dismiss(strand)
 
-    async def _when_chosen(self) -> Any:
-        self._strand.pause("")
-        self.begun = True
+    async def _with_fault(self) -> Any:
         fault = self.fault
         if not fault:
             return await self._proceed()

@@ -5,24 +5,20 @@ A SQLite or MongoDB transaction is never split: the first shuts out other writer
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import functools
 import inspect
 import sqlite3
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from stormsail.guards import Retry
 from stormsail.isolation.sql import SqlBackend
 from stormsail.isolation.updates import Updates
 from stormsail.testing.explorer import postgres
-from stormsail.testing.explorer.strands import LoopStrand, Strand, ThreadStrand, current_strand
-from stormsail.threads import ThreadPool
+from stormsail.testing.explorer.strands import LoopStrand, Strand, current_strand
 
 # Entered around one call, with the strand and then the call's own arguments.
 Around = Callable[..., contextlib.AbstractContextManager[object]]
@@ -44,10 +40,14 @@ def _before_builtin(strand: Strand, function: Any, frame: FrameType) -> None:
         strand.offer_switch("")
     elif isinstance(target, sqlite3.Connection | sqlite3.Cursor):
         connection = target if isinstance(target, sqlite3.Connection) else target.connection
-        strand.before_call("sqlite3")
-        # A transaction that it found open is not this step's, and may never end.
-        if not _in_transaction(connection):
-            strand.transactions[connection] = functools.partial(_in_transaction, connection)
+        _before_sqlite(strand, connection)
+
+
+def _before_sqlite(strand: Strand, connection: sqlite3.Connection) -> None:
+    strand.before_call("sqlite3")
+    # A transaction that it found open is not this step's, and may never end.
+    if not _in_transaction(connection):
+        strand.transactions[connection] = functools.partial(_in_transaction, connection)
 
 
 def _in_transaction(connection: sqlite3.Connection) -> bool:
@@ -77,6 +77,19 @@ def _mongo(strand: Strand, client: Any, *args: Any, **kwargs: Any) -> Iterator[N
         strand.transactions[session] = lambda: session.in_transaction and not session._starting_transaction
     with _inside_driver(strand):
         yield
+
+
+@contextlib.contextmanager
+def _aiosqlite(strand: Strand, connection: Any, function: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+    if "execute" in getattr(function, "__name__", ""):
+        _before_sqlite(strand, connection._conn)
+    with _inside_driver(strand):
+        yield
+
+
+def _connecting(strand: Strand, *args: Any, **kwargs: Any) -> contextlib.AbstractContextManager[None]:
+    """A pool does this only now and then, so it is no place to switch."""
+    return _inside_driver(strand)
 
 
 @contextlib.contextmanager
@@ -129,13 +142,19 @@ def _record_read(strand: Strand, *args: Any) -> Iterator[None]:
         yield
 
 
-_CALLS: list[tuple[str, str, str, Around]] = [
+CALLS: list[tuple[str, str, str, Around]] = [
+    (SqlBackend.__module__, "SqlBackend", "atomically", _atomic_block),
+    (Updates.__module__, "Updates", "get", _record_read),
     ("pymongo", "MongoClient", "_retry_internal", _mongo),
     ("pymongo", "AsyncMongoClient", "_retry_internal", _mongo),
     ("psycopg", "Cursor", "execute", _psycopg),
     ("psycopg", "Cursor", "executemany", _psycopg),
     ("psycopg", "AsyncCursor", "execute", _psycopg),
     ("psycopg", "AsyncCursor", "executemany", _psycopg),
+    ("psycopg", "AsyncConnection", "connect", _connecting),
+    ("aiosqlite", "Connection", "_execute", _aiosqlite),
+    ("aiosqlite", "Connection", "_connect", _connecting),
+    ("aiosqlite", "Connection", "close", _connecting),
     ("redis", "Redis", "execute_command", _redis),
     ("redis.asyncio", "Redis", "execute_command", _redis),
     ("httpx", "Client", "send", _http),
@@ -147,7 +166,10 @@ _CALLS: list[tuple[str, str, str, Around]] = [
 ]
 
 
-def _switching(around: Around, method: Any) -> Any:
+def switching(around: Around, method: Any) -> Any:
+    if inspect.ismethod(method):
+        return classmethod(switching(around, method.__func__))
+
     def blocking(*args: Any, **kwargs: Any) -> Any:
         if (strand := current_strand()) is None:
             return method(*args, **kwargs)
@@ -165,133 +187,3 @@ def _switching(around: Around, method: Any) -> Any:
             return await method(*args, **kwargs)
 
     return awaited if inspect.iscoroutinefunction(method) else blocking
-
-
-def _connecting(method: Any) -> Any:
-    """Connecting waits any number of times, and is no place to switch."""
-    return classmethod(_switching(lambda strand, *args, **kwargs: _inside_driver(strand), method.__func__))
-
-
-def _pool_submit(submit: Any) -> Any:
-    def steered(pool: ThreadPool, job: Callable[[], object]) -> Any:
-        if (strand := current_strand()) is not None:
-            job = functools.partial(ThreadStrand(strand, awaited=False).run, job)
-        return submit(pool, job)
-
-    return steered
-
-
-def _executor_submit(submit: Any) -> Any:
-    def steered(executor: ThreadPoolExecutor, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        strand = current_strand()
-        # A pause on an executor's only thread would stop every other step that uses it.
-        if strand is None or executor._max_workers == 1 or function is _socket_lookup():
-            return submit(executor, function, *args, **kwargs)
-        child = ThreadStrand(strand, awaited=True)
-        future = submit(executor, child.run, function, *args, **kwargs)
-        future.add_done_callback(lambda _: child.stage.dismiss(child))  # It may be cancelled unstarted.
-        return future
-
-    return steered
-
-
-def _socket_lookup() -> object:
-    """Only a new connection looks its host up, so that must not count as a move."""
-    return sys.modules["socket"].getaddrinfo
-
-
-def _anyio_run_sync(run_sync: Any) -> Any:
-    async def steered(function: Any, *args: Any, **options: Any) -> Any:
-        if (strand := current_strand()) is None:
-            return await run_sync(function, *args, **options)
-        child = ThreadStrand(strand, awaited=True)
-        try:
-            return await run_sync(child.run, function, *args, **options)
-        finally:
-            if child.state == "running":  # It has ended, or was cancelled unstarted.
-                child.stage.dismiss(child)
-
-    return steered
-
-
-def _sleep(sleep: Any) -> Any:
-    def steered(seconds: float) -> None:
-        strand = current_strand()
-        if strand is not None and strand.stage.application.owns(sys._getframe(1)):
-            strand.sleep(seconds)
-        else:
-            sleep(seconds)
-
-    return steered
-
-
-def _without_jitter(backoff: Any) -> Any:
-    return lambda retry, failures: backoff(
-        Retry(retry.attempts, delay=retry.delay, max_delay=retry.max_delay, jitter=False), failures
-    )
-
-
-class Patches(contextlib.ExitStack):
-    """Only the drivers that the application has loaded are patched."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__()
-        self._done: set[tuple[object, str]] = set()
-        self._modules = 0
-        self._replace(ThreadPool, "submit", _pool_submit)
-        self._replace(ThreadPoolExecutor, "submit", _executor_submit)
-        self._replace(time, "sleep", _sleep)
-        self._replace(Retry, "backoff", _without_jitter)
-        self._replace(SqlBackend, "atomically", functools.partial(_switching, _atomic_block))
-        self._replace(Updates, "get", functools.partial(_switching, _record_read))
-        self._task_factory: Any = loop.get_task_factory()
-        loop.set_task_factory(self._create_task)  # type: ignore[arg-type]
-        self.callback(loop.set_task_factory, self._task_factory)
-        self.callback(postgres.close_probes)
-
-    def catch_up(self) -> None:
-        """Patch what has been imported since the last schedule."""
-        if self._modules == len(sys.modules):
-            return
-        self._modules = len(sys.modules)
-        for module, kind, method, around in _CALLS:
-            if module in sys.modules:
-                self._replace(
-                    getattr(sys.modules[module], kind), method, functools.partial(_switching, around)
-                )
-        if "psycopg" in sys.modules:
-            self._replace(sys.modules["psycopg"].AsyncConnection, "connect", _connecting)
-        if "anyio.to_thread" in sys.modules:
-            self._replace(sys.modules["anyio.to_thread"], "run_sync", _anyio_run_sync)
-
-    def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        if (owner, name) not in self._done:
-            self._done.add((owner, name))
-            self.callback(setattr, owner, name, inspect.getattr_static(owner, name))
-            setattr(owner, name, wrap(getattr(owner, name)))
-
-    def _create_task(
-        self, loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any], **options: Any
-    ) -> asyncio.Task[Any]:
-        parent = current_strand()
-        if parent is None or not parent.on_loop:
-            return self._plain_task(loop, work, **options)
-        strand = LoopStrand(parent.stage, parent.owner, parent)
-        strand.in_request = parent.in_request
-
-        async def steered() -> Any:
-            return await strand.drive(work)
-
-        def tidy(_: object) -> None:  # It may be cancelled unstarted.
-            work.close()
-            strand.stage.dismiss(strand)
-
-        task = strand.task = self._plain_task(loop, steered(), **options)
-        task.add_done_callback(tidy)
-        parent.owner.adopt(strand, work)
-        return task
-
-    def _plain_task(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
-        if self._task_factory is None:
-            return asyncio.Task(work, loop=loop, **options)
-        return self._task_factory(loop, work, **options)  # type: ignore[no-any-return]

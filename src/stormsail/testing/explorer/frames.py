@@ -16,6 +16,8 @@ from typing import Any, Literal
 Wait = Literal["sleep", "peer", "io"]
 
 _BETWEEN_TASKS = {"asyncio.locks", "asyncio.queues", "asyncio.tasks", "asyncio.taskgroups"}
+_KNOWN_CLIENTS = {"aiohttp", "aiosqlite", "httpx", "httpx2", "psycopg", "psycopg_pool", "pymongo", "redis"}
+_WRAPPERS = ("coroutine_wrapper", "async_generator_asend", "async_generator_athrow")
 _LOCK, _RLOCK = type(threading.Lock()), type(threading.RLock())
 _LOCK_SEARCH_DEPTH = 3
 
@@ -65,6 +67,15 @@ class Application:
             return "peer" if caller is frames[-1] or module_of(frames[-1]) in _BETWEEN_TASKS else "io"
         # Libraries also use asyncio's events to wait for their sockets.
         return "peer" if caller.f_code.co_name == "acquire" else "io"
+
+    def site_of(self, frames: list[FrameType]) -> tuple[int, int] | None:
+        """The user's innermost `await`. None within a known client, whose calls are switched already."""
+        for frame in reversed(frames):
+            if module_of(frame).partition(".")[0] in _KNOWN_CLIENTS:
+                return None
+            if self.owns(frame):
+                return id(frame.f_code), frame.f_lasti
+        return None
 
     def has_just_begun(self, frames: list[FrameType]) -> bool:
         """Whether the user's code is on its first line, since the step or its request began."""
@@ -117,7 +128,7 @@ class Application:
 def awaiting(coroutine: Any) -> Iterator[FrameType]:
     """A suspended coroutine's frames, outermost first."""
     while coroutine is not None:
-        if type(coroutine).__name__ in ("async_generator_asend", "async_generator_athrow"):
+        if type(coroutine).__name__ in _WRAPPERS:
             coroutine = gc.get_referents(coroutine)[0]
         for frame, inner in (
             ("cr_frame", "cr_await"),

@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from stormsail.errors import CircuitOpenError, EngineClosedError, StormsailError
 from stormsail.sagas import hooks
 from stormsail.sagas.attempts import Attempt
+from stormsail.sagas.catalog import new_token
 from stormsail.sagas.run import Run
 from stormsail.store.changes import NewRun, Reply, Write
 from stormsail.store.records import Record, split_id
@@ -89,7 +92,9 @@ class Host:
             self.worker.submit(run.origin, call).add_done_callback(lambda stored: stored.exception())
 
     def start_spawned(self, like: RunState) -> None:
-        run = self._ending.runs.get(like.name) or self._track(like.name, like.origin, like.parent)
+        # A new token, or a service would take its steps for duplicates of an earlier schedule's.
+        again = msgspec.structs.replace(like.origin, token=new_token(self._rig.clock.wall()))
+        run = self._ending.runs.get(like.name) or self._track(like.name, again, like.parent)
         self._catalog.sagas.setdefault(run.origin.saga, self._rig.spawned[run.origin.saga])
         write = Write(run.origin.id, 0, run.origin.created_at, create=run.origin)
         self._rig.store_write(write, lambda _: self.worker.look_soon())

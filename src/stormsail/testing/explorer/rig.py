@@ -19,6 +19,7 @@ from stormsail.store.sqlite import SqliteDatabase
 from stormsail.store.sqlite.connection import SqliteConnection
 from stormsail.testing.explorer import drivers
 from stormsail.testing.explorer.clocks import EngineClock, GuardClock
+from stormsail.testing.explorer.patches import Patches
 from stormsail.testing.explorer.scenario import ScenarioFunction
 from stormsail.testing.explorer.stage import HUNG_SECONDS, Stage
 
@@ -27,6 +28,14 @@ _LEASE_SECONDS = 3600
 
 
 class _SoleConnection(SqliteConnection):
+    """A whole schedule is one transaction, so that rolling it back empties the store."""
+
+    def begin(self, *, writing: bool) -> None:
+        pass
+
+    def commit(self) -> None:
+        pass
+
     def send(self, query: str, /, **parameters: Any) -> None:
         if query != "renew_lease":  # There is no other worker to read it.
             super().send(query, **parameters)
@@ -38,8 +47,7 @@ class _LastingDatabase(SqliteDatabase):
         super().prepare()
         assert self._memory is not None
         self._sqlite = self._memory
-        tables = self._sqlite.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-        self._wipes = [f"DELETE FROM {name}" for (name,) in tables if name != "stormsail_format"]
+        self._sqlite.execute("BEGIN")
 
     def prepare(self) -> None:
         pass
@@ -51,8 +59,8 @@ class _LastingDatabase(SqliteDatabase):
         pass
 
     def wipe(self) -> None:
-        for statement in self._wipes:
-            self._sqlite.execute(statement)
+        self._sqlite.execute("ROLLBACK")
+        self._sqlite.execute("BEGIN")
 
     def discard(self) -> None:
         super().close()
@@ -96,7 +104,7 @@ class Rig:
         self.clock = EngineClock()
         self.guards = _Guards()
         self.database = _LastingDatabase()
-        self.patches = drivers.Patches(self.stage.loop)
+        self.patches = Patches(self.stage.loop)
         self.spawned: dict[str, Saga[..., Any]] = {}
         self.store_write: Callable[..., None]
         self._worker: Worker | None = None

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from greenlet import greenlet
+
 from stormsail.store.store import resolve
 from stormsail.testing.explorer.clocks import GuardClock
 from stormsail.testing.explorer.frames import Application
@@ -30,6 +32,7 @@ class Stage:
         self.clock = GuardClock()
         self.application = Application()
         self.strands: list[Strand] = []
+        self.spare_greenlets: list[greenlet] = []
         self.on_call: Callable[[str], object] = lambda label: None
         self._thread = threading.get_ident()
         self._ready = getattr(self.loop, "_ready", True)  # Loops other than asyncio's do not show theirs.
@@ -66,11 +69,12 @@ class Stage:
 
     async def settle(self, engine_settled: Callable[[], bool]) -> bool:
         """Return once nothing moves but by the schedule's choice. False if a step hangs."""
-        calm, began = 0, time.monotonic()
+        began = time.monotonic()
         while True:
-            await asyncio.sleep(0)
-            calm += 1
-            if (self._ready and calm < _CALM_TURNS) or not engine_settled():
+            calm = self.loop.create_future()
+            self.loop.call_soon(self._watch_loop, calm, _CALM_TURNS)
+            never_calm = await calm
+            if not engine_settled():
                 continue
             # A copy, since threads come and go. One that has just gone has left a callback on the loop.
             strands = self.strands[:]
@@ -78,15 +82,19 @@ class Stage:
             if busy and not await self._are_blocked(busy, time.monotonic() - began):
                 if time.monotonic() - began > HUNG_SECONDS:
                     return False
-                calm = 0
-            elif strands == self.strands and not (self._ready and calm < _CALM_TURNS):
+            elif strands == self.strands and (never_calm or not self._ready):
                 due = next(
                     (s for s in strands if s.state == "blocked" and s.condition and s.condition()), None
                 )
                 if due is None:
                     return True
                 due.resume()
-                calm = 0
+
+    def _watch_loop(self, calm: asyncio.Future[bool], turns: int) -> None:
+        if self._ready and turns:
+            self.loop.call_soon(self._watch_loop, calm, turns - 1)
+        else:
+            resolve(calm, not turns)
 
     async def _are_blocked(self, busy: list[Strand], waited: float) -> bool:
         if await self.hear_news(_POLL_SECONDS) or not self.is_anyone_midway():

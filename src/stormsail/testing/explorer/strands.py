@@ -7,11 +7,12 @@ worker in another process.
 from __future__ import annotations
 
 import asyncio
+import functools
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Generator
-from types import FrameType, coroutine
-from typing import TYPE_CHECKING, Any, Literal
+from types import coroutine
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from greenlet import getcurrent, greenlet
 
@@ -153,8 +154,10 @@ class ThreadStrand(Strand):
     def _await_first_turn(self) -> None:
         try:
             self.offer_switch("")
-        except Crash:  # A pool's job must run, since it settles its own future.
-            self.released = False
+        except Crash:
+            if self.awaited:
+                raise
+            self.released = False  # A job of Stormsail's pool must run, since it settles its own future.
 
     def _stop(self, state: State) -> None:
         if self.released:
@@ -178,29 +181,48 @@ class ThreadStrand(Strand):
         self.resume()
 
 
+class _Returned(NamedTuple):
+    value: Any
+
+
+def _serve(job: Callable[[], Any]) -> None:
+    """A greenlet is used again, since making one costs more than most steps. One that raises is dropped."""
+    while True:
+        job = getcurrent().parent.switch(_Returned(job()))  # type: ignore[union-attr]
+
+
 class LoopStrand(Strand):
     on_loop = True
+    _inside: greenlet
     task: asyncio.Task[Any] | None = None
     _last_await: tuple[int, int] | None = None
+
+    async def first_turn(self) -> None:
+        """`pause`, before `drive` has begun."""
+        self.task = asyncio.current_task()
+        self._turn: asyncio.Future[None] = self.stage.loop.create_future()
+        self.state = "paused"
+        self.stage.wake()
+        await self._turn
+        self.fresh = True
 
     @coroutine
     def drive(self, work: Coroutine[Any, Any, Any]) -> Generator[Any, None, Any]:
         """Await `work` under the scheduler."""
-        self.task = asyncio.current_task()
-        inner = greenlet(self._pump)
-        inner.gr_context = getcurrent().gr_context
-        try:
-            yielded = inner.switch(work)
-            while not inner.dead:
-                try:
-                    yield yielded
-                except BaseException as error:
-                    yielded = inner.throw(type(error), error, error.__traceback__)
-                else:
-                    yielded = inner.switch()
-            return yielded
-        finally:
-            self.stage.dismiss(self)
+        spare = self.stage.spare_greenlets
+        inner = spare.pop() if spare else greenlet(_serve)
+        self._outside = getcurrent()
+        inner.gr_context = self._outside.gr_context
+        yielded = inner.switch(functools.partial(self._pump, work))
+        while type(yielded) is not _Returned:
+            try:
+                yield yielded
+            except BaseException as error:
+                yielded = self._inside.throw(type(error), error, error.__traceback__)
+            else:
+                yielded = self._inside.switch()
+        spare.append(inner)
+        return yielded.value
 
     def _pump(self, work: Coroutine[Any, Any, Any]) -> Any:
         error: BaseException | None = None
@@ -240,15 +262,12 @@ class LoopStrand(Strand):
         elif self.stage.has_offspring(self):
             self._yield(future, "blocked")
         else:
+            # One `await` of the user's may suspend any number of times, and counts once.
+            site, before = self.stage.application.site_of(stack), self._last_await
+            self._last_await = site
             self._yield(future, "blocked" if wait == "peer" else "running")
-            if not self.in_request and (wait == "peer" or self._is_new_await(stack)):
+            if wait == "peer" or not (self.in_request or site in (None, before)):
                 self.offer_switch("")
-
-    def _is_new_await(self, stack: list[FrameType]) -> bool:
-        """One `await` of the user's may suspend any number of times, and counts once."""
-        own = [frame for frame in stack if self.stage.application.owns(frame)]
-        before, self._last_await = self._last_await, (id(own[-1].f_code), own[-1].f_lasti) if own else None
-        return before != self._last_await
 
     def _yield(self, future: Any, state: State) -> None:
         self._leave()
@@ -256,7 +275,8 @@ class LoopStrand(Strand):
         if state != "running":
             self.stage.wake()
         try:
-            getcurrent().parent.switch(future)  # type: ignore[union-attr]
+            self._inside = getcurrent()  # It may be a library's own, such as SQLAlchemy's.
+            self._outside.switch(future)
         finally:
             self._enter()
 
@@ -268,7 +288,7 @@ class LoopStrand(Strand):
 
     def _stop(self, state: State) -> None:
         if not self.released:
-            self._turn: asyncio.Future[None] = self.stage.loop.create_future()
+            self._turn = self.stage.loop.create_future()
             self.wait_for(self._turn, state)
 
     def resume(self) -> None:

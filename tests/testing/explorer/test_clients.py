@@ -1,0 +1,169 @@
+"""A counter behind each client that the explorer knows, changed by read-then-write or by an increment."""
+
+import asyncio
+import contextlib
+import sqlite3
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import aiohttp
+import aiosqlite
+import httpx
+import pytest
+import redis.asyncio
+import requests
+import sqlalchemy
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from stormsail import task
+from stormsail.testing import AnomalyError, Scenario, explore
+
+safely = pytest.mark.parametrize("safe", [False, True])
+
+
+async def check(safe, count, reset, observe):
+    counting = task(count)
+
+    def scenario():
+        reset()
+        return Scenario([counting(), counting()], observe)
+
+    if safe:
+        report = await explore(scenario)
+        assert (report.schedules, report.complete) == (6, True)  # Of two calls each.
+    else:
+        with pytest.raises(AnomalyError, match="Lost update: "):
+            await explore(scenario)
+
+
+class Counter(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        server, word = self.server, self.path[1:]
+        server.count = int(word) if word.isdigit() else server.count + (word == "add")
+        self.send_response(200)
+        self.send_header("Content-Length", "1")
+        self.end_headers()
+        self.wfile.write(b"%d" % server.count)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def web():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Counter) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield (
+            f"http://127.0.0.1:{server.server_port}/",
+            lambda: setattr(server, "count", 0),
+            lambda: server.count,
+        )
+        server.shutdown()
+
+
+@safely
+async def test_httpx_calls_are_switched(web, safe):
+    url, *counter = web
+
+    async def count() -> None:
+        seen = int((await client.post(url)).text)
+        await client.post(f"{url}{'add' if safe else seen + 1}")
+
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        await check(safe, count, *counter)
+
+
+@safely
+async def test_aiohttp_calls_are_switched(web, safe):
+    url, *counter = web
+
+    async def count() -> None:
+        async with client.post(url) as response:
+            seen = int(await response.text())
+        async with client.post(f"{url}{'add' if safe else seen + 1}") as response:
+            await response.read()
+
+    async with aiohttp.ClientSession() as client:
+        await check(safe, count, *counter)
+
+
+@safely
+async def test_requests_calls_are_switched(web, safe):
+    url, *counter = web
+
+    def count() -> None:
+        seen = int(client.post(url).text)
+        client.post(f"{url}{'add' if safe else seen + 1}")
+
+    with requests.Session() as client:
+        client.trust_env = False
+        await check(safe, count, *counter)
+
+
+@safely
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_redis_commands_are_switched(redis_url, safe, is_async):
+    def count() -> None:
+        seen = int(client.get("count"))
+        client.incr("count") if safe else client.set("count", seen + 1)
+
+    async def count_async() -> None:
+        seen = int(await async_client.get("count"))
+        await (async_client.incr("count") if safe else async_client.set("count", seen + 1))
+
+    with redis.Redis.from_url(redis_url) as client:
+        async with redis.asyncio.Redis.from_url(redis_url) as async_client:
+            counter = lambda: client.set("count", 0), lambda: client.get("count")
+            await check(safe, count_async if is_async else count, *counter)
+
+
+@safely
+@pytest.mark.parametrize("through", ["aiosqlite", "sqlalchemy"])
+async def test_async_sqlite_statements_are_switched(tmp_path, safe, through):
+    path = tmp_path / "count.db"
+    engine = create_async_engine(f"sqlite+aiosqlite:///{path}")
+
+    def write(seen):
+        return f"UPDATE counter SET n = {'n' if safe else seen} + 1"
+
+    async def count() -> None:
+        if through == "aiosqlite":
+            async with aiosqlite.connect(path) as db:
+                (seen,) = await (await db.execute("SELECT n FROM counter")).fetchone()
+                await db.execute(write(seen))
+                await db.commit()
+        else:
+            async with engine.begin() as db:
+                seen = await db.scalar(sqlalchemy.text("SELECT n FROM counter"))
+                await db.execute(sqlalchemy.text(write(seen)))
+
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as own:
+        own.executescript("PRAGMA journal_mode = WAL; CREATE TABLE counter AS SELECT 0 AS n")
+        try:
+            await check(
+                safe,
+                count,
+                lambda: own.execute("UPDATE counter SET n = 0"),
+                lambda: own.execute("SELECT n FROM counter").fetchall(),
+            )
+        finally:
+            await engine.dispose()
+
+
+async def test_an_await_of_any_other_io_is_switched(web):
+    url, *counter = web
+
+    async def post(word):
+        reader, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(url).port)
+        writer.write(f"POST /{word} HTTP/1.0\r\n\r\n".encode())
+        reply = await reader.read()
+        writer.close()
+        return int(reply[-1:])
+
+    async def count() -> None:
+        await post(await post("") + 1)
+
+    await check(False, count, *counter)
