@@ -14,6 +14,10 @@ lint: .venv/.dev
 
 demo: .venv/.examples
 	$(BIN)/python -m examples.trips.demo
+	$(BIN)/python -m examples.restaurant.demo
+
+torture: .venv/.dev
+	$(BIN)/python -m tests.torture
 
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python -m benchmarks $(ONLY)
