@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import time
 
 import pytest
@@ -43,6 +44,24 @@ def test_a_bulkhead_spans_workers_and_a_rejection_spends_no_turn(join, backend):
 def test_calls_one_after_another_never_meet_their_own_slot(join):
     worker = join(bulkhead=Bulkhead(1))
     assert [worker.call(lambda: time.sleep(0) or "ok") for _ in range(200)] == ["ok"] * 200
+
+
+def test_a_busy_worker_lets_one_that_waits_have_the_slot(join):
+    busy, waiting = (join(bulkhead=Bulkhead(1, wait=5)) for _ in range(2))
+    inside, served = threading.Event(), threading.Event()
+
+    def keep_busy():
+        while not served.is_set():
+            busy.call(lambda: inside.set() or served.wait(0.01))
+
+    thread = threading.Thread(target=keep_busy)
+    thread.start()
+    try:
+        inside.wait()
+        assert waiting.call() == "ok"
+    finally:
+        served.set()
+        thread.join()
 
 
 def test_a_long_call_keeps_its_slot_past_the_lease(join, backend):
