@@ -1,0 +1,143 @@
+"""Turns JSON that a person wrote into calls of a saga. All of it is checked before any run starts."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stormsail import validate
+from stormsail.console.errors import InputError
+from stormsail.errors import StormsailError
+from stormsail.sagas import Call, Saga
+from stormsail.sagas.definitions import as_call
+from stormsail.values import Stored
+from stormsail.values.annotations import MASK
+
+_FAULTS_NAMED = 10
+
+
+class Order(NamedTuple):
+    line: int
+    id: str | None
+    call: Call[Any]
+
+
+def read_one(saga: Saga[..., Any], text: str, id_pattern: str | None, line: int = 1) -> Order:
+    try:
+        given = json.loads(text, object_pairs_hook=_without_repeats, parse_float=str)
+        if not isinstance(given, dict):
+            example = ", ".join(f'"{name}": ...' for name in saga.signature.parameters)
+            raise InputError(f"the arguments must be one JSON object, such as {{{example}}}")
+        raw = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    except json.JSONDecodeError as error:
+        raise InputError(f"not JSON at column {error.colno}: {error.msg}") from None
+    except InputError:
+        raise
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"not JSON: {error}") from None
+    call = _call(saga, raw, given)
+    return Order(line, id_pattern and _run_id(id_pattern, call, line), call)
+
+
+def read_lines(saga: Saga[..., Any], content: bytes, id_pattern: str) -> list[Order]:
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not UTF-8; save the file as UTF-8. Nothing was started") from None
+    orders: dict[str | None, Order] = {}
+    faults: list[InputError] = []
+    for line, written in enumerate(io.StringIO(text, newline=None), 1):
+        if not written.strip():
+            continue
+        try:
+            order = read_one(saga, written.rstrip(), id_pattern, line)
+            if (first := orders.setdefault(order.id, order)) is not order:
+                raise InputError(f"its id {order.id!r} is also line {first.line}'s; put {{line}} in --id")
+        except StormsailError as error:
+            faults.append(InputError(f"line {line}: {error}"))
+            if len(faults) == _FAULTS_NAMED:
+                break
+    if faults:
+        raise ExceptionGroup("Nothing was started. Each line must be one JSON object of arguments.", faults)
+    if not orders:
+        raise InputError("the file has no lines; write one JSON object of arguments on each")
+    return list(orders.values())
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError(f"{name!r} is given twice; keep one")
+    return found
+
+
+def _call(saga: Saga[..., Any], raw: dict[str, msgspec.Raw], given: dict[str, Any]) -> Call[Any]:
+    signature = saga.signature
+    if unknown := raw.keys() - signature.parameters.keys():
+        takes = ", ".join(signature.parameters) or "none"
+        raise InputError(f"{saga.name} has no argument {min(unknown)!r}; it takes {takes}")
+    values: dict[str, Any] = {}
+    for name, parameter in signature.parameters.items():
+        if name in raw:
+            try:
+                values[name] = signature._codecs[name][0].load(Stored(raw[name]))
+            except StormsailError as error:
+                raise InputError(str(error).replace("the stored value", f"argument {name!r}", 1)) from None
+            _refuse_unknown_fields(given[name], values[name], name)
+        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            values[name] = () if parameter.kind is parameter.VAR_POSITIONAL else {}
+        elif parameter.default is parameter.empty:
+            raise InputError(f"argument {name!r} of {saga.name} is missing")
+        else:
+            values[name] = parameter.default
+    args, kwargs = signature.spread(values)
+    return as_call(saga(*args, **kwargs))
+
+
+def _refuse_unknown_fields(given: Any, value: Any, path: str) -> None:
+    """Decoding skips a misspelt field, and the run would go ahead with that field's default."""
+    if isinstance(given, list) and isinstance(value, list | tuple):
+        for index, pair in enumerate(zip(given, value, strict=False)):
+            _refuse_unknown_fields(*pair, f"{path}[{index}]")
+    elif isinstance(given, dict) and (fields := _fields(value)) is not None:
+        for name, item in given.items():
+            if name not in fields:
+                raise InputError(f"{path} has no field {name!r}; it has {', '.join(map(str, fields))}")
+            _refuse_unknown_fields(item, fields[name], f"{path}.{name}")
+
+
+def _fields(value: Any) -> dict[Any, Any] | None:
+    """By their names in JSON. None for a pydantic model, which has its own rule for extra fields."""
+    if isinstance(value, msgspec.Struct):
+        tag = value.__struct_config__.tag_field
+        fields = {f.encode_name: getattr(value, f.name) for f in msgspec.structs.fields(value)}
+        return fields | ({tag: None} if tag else {})
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value if isinstance(value, dict) and all(type(key) is str for key in value) else None
+
+
+def _run_id(pattern: str, call: Call[Any], line: int) -> str:
+    def fill(placeholder: re.Match[str]) -> str:
+        name, *fields = placeholder[1].split(".")
+        if placeholder[1] == "line" and name not in call.arguments:
+            return str(line)
+        # From the masked form, since ids are shown everywhere.
+        value = json.loads(call.arguments[name].shown()) if name in call.arguments else None
+        for field in fields:
+            value = value.get(field) if isinstance(value, dict) else None
+        if type(value) not in (str, int) or value == MASK:
+            raise InputError(
+                f"{placeholder[0]} in --id must name text or a whole number that is not sensitive"
+            )
+        return str(value)
+
+    return validate.name("--id", re.sub(r"\{([\w.]+)\}", fill, pattern))

@@ -1,0 +1,188 @@
+"""Commands that execute the application's code."""
+
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from stormsail.console.cli import output
+from stormsail.console.cli.options import DEFAULT_STORE, STORE_VARIABLE, AsJson
+from stormsail.console.cli.output import State
+from stormsail.console.errors import InputError
+from stormsail.console.wording import counted, parse_duration
+
+if TYPE_CHECKING:
+    from stormsail.console.calls import Order
+    from stormsail.console.hosting import Report
+    from stormsail.sagas import Engine, Saga
+
+# Never from the environment: a stray variable must not part an engine from the rest of its application.
+OtherStore = Annotated[str | None, typer.Option(metavar="URL", help="Use this store, not the engine's own.")]
+
+
+def run(
+    saga: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="The saga or task.")],
+    arguments: Annotated[str | None, typer.Argument(metavar="[JSON]", help="Its arguments, by name.")] = None,
+    lines: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="One run for each line of JSON; - is standard input.")
+    ] = None,
+    id: Annotated[
+        str | None,
+        typer.Option(help="The run's id. It may hold {line} or an argument, as in trip-{trip.id}."),
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="By default, the one in the saga's module.")
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Only store the runs, for workers.")] = False,
+    concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Lines in flight at once.")] = 16,
+    as_json: AsJson = False,
+    store: OtherStore = None,
+) -> None:
+    """Run a saga, once or for each line of a file."""
+    from stormsail.console import calls, loading
+
+    definition, engines = loading.load_saga(saga)
+    if lines is None:
+        orders = [calls.read_one(definition, arguments or "{}", id or os.urandom(8).hex())]
+    elif arguments is not None:
+        raise InputError("give the arguments either as JSON or with --lines, not both")
+    else:
+        id = id or f"{os.urandom(6).hex()}-{{line}}"
+        orders = _read_lines(definition, lines, id)
+    if engine is not None:
+        engines = [loading.load_engine(engine)]
+    chosen = _choose(definition, engines, orders, store, detach)
+    chosen._catalog.new_run(orders[0].call, 0)  # Raises if the engine was not given this saga.
+    output.note(f"Starting {counted(len(orders), 'run')} of {definition.name} on {chosen._database}")
+    again = f"To go on without repeating any run, give the same input and --id '{id or orders[0].id}'"
+    if lines is not None:
+        output.note(again)
+    if not _carry_out(chosen, orders, concurrency, detach, as_json, batch=lines is not None):
+        output.note(f"Interrupted. Runs that had started are in the store. {again}")
+        raise typer.Exit(130)
+
+
+def _read_lines(saga: "Saga[..., Any]", file: Path, id_pattern: str) -> "list[Order]":
+    from stormsail.console import calls
+
+    try:
+        content = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}") from None
+    try:
+        return calls.read_lines(saga, content, id_pattern)
+    except ExceptionGroup as faults:
+        for fault in faults.exceptions:
+            output.complain(f"{file}, {fault}")
+        output.note(faults.message)
+        raise typer.Exit(2) from None
+
+
+def _choose(
+    saga: "Saga[..., Any]", engines: "list[Engine]", orders: "list[Order]", store: str | None, detach: bool
+) -> "Engine":
+    from stormsail.console.desk import Desk, run_filter
+    from stormsail.sagas import Engine
+
+    if len(engines) > 1:
+        raise InputError(f"several engines were given {saga.name}; choose one with --engine module:name")
+    if engines:
+        return engines[0].copy(store, work=not detach)
+    url = store or os.environ.get(STORE_VARIABLE) or DEFAULT_STORE
+    engine = Engine(url, sagas=[saga], work=not detach)
+    if not (detach or engine._database.in_memory):
+        # An engine takes up any run of its sagas, and this one would fail them for want of their resources.
+        desk, own = Desk(url), {order.id for order in orders}
+        desk.migrate()
+        unfinished = desk.runs(run_filter(["pending,running,waiting,undoing"], saga.name), len(own) + 1)
+        if other := next((run for run in unfinished.runs if run.id not in own), None):
+            raise InputError(
+                f"the store has other unfinished runs of {saga.name}, such as {other.id!r}, which may need "
+                "their engine's resources; add --engine module:name, or --detach to leave the work to workers"
+            )
+    return engine
+
+
+def _carry_out(
+    engine: "Engine", orders: "list[Order]", at_once: int, detach: bool, as_json: bool, batch: bool
+) -> bool:
+    from stormsail.console import hosting
+
+    statuses: Counter[str] = Counter()
+    reports: list[Report] = []
+
+    def tell(report: "Report") -> None:
+        statuses[report.status] += 1
+        reports.append(report)
+        advance(1, _tally(statuses))
+
+    try:
+        with output.progress("Running", len(orders)) as advance:
+            finished = hosting.host(
+                engine, lambda: hosting.carry_out(engine, orders, at_once, not detach, tell), _say_stopping
+            )
+    finally:
+        for report in sorted(reports, key=lambda report: report.line):
+            _print_report(report, as_json, batch)
+    if batch:
+        output.note(_tally(statuses))
+    if finished and statuses.keys() - {"completed", "accepted"}:
+        raise typer.Exit(1)
+    return finished
+
+
+def _tally(statuses: Counter[str]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in statuses.most_common())
+
+
+def _print_report(report: "Report", as_json: bool, batch: bool) -> None:
+    if as_json:
+        output.json(report)
+    else:
+        detail = report.error or bytes(report.result).decode()
+        output.say(
+            *[f"line {report.line}"] * batch, report.id, State(report.status), *[detail] * bool(detail)
+        )
+
+
+def _say_stopping() -> None:
+    output.note("Stopping: runs go on until they end or must wait. Signal again to hand them over at once.")
+
+
+def worker(
+    engine: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="The engine, async or blocking.")],
+    concurrency: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs loaded at once.")] = None,
+    drain: Annotated[str | None, typer.Option(metavar="TIME", help="How long to drain, such as 25s.")] = None,
+    store: OtherStore = None,
+) -> None:
+    """Execute an engine's runs until SIGTERM or Ctrl-C."""
+    import asyncio
+    import logging
+
+    from stormsail.console import hosting, loading
+    from stormsail.sagas.engine import EngineOptions
+
+    changes = EngineOptions(work=True)
+    if concurrency is not None:
+        changes["concurrency"] = concurrency
+    if drain is not None:
+        changes["drain"] = parse_duration(drain, "--drain")
+    working = loading.load_engine(engine).copy(store, **changes)
+    sagas = list(working._catalog.sagas)
+    if not sagas or working._database.in_memory:
+        lack = "has its store in memory, where no run can reach it" if sagas else "was given no sagas"
+        raise InputError(f"{engine} {lack}; see its Engine(store, sagas=[...])")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")  # Unless the app has.
+
+    async def work() -> None:
+        output.note(f"Working on {working._database} for {', '.join(sagas)}")
+        await asyncio.Event().wait()
+
+    hosting.host(working, work, _say_stopping)
+    output.note("Stopped. Unfinished runs are in the store, for any worker.")
+
+
+COMMANDS = (run, worker)

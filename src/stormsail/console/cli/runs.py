@@ -1,0 +1,194 @@
+"""Commands that read and steer runs and locks."""
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stormsail import clock
+from stormsail.console.cli import output
+from stormsail.console.cli.options import (
+    DEFAULT_STORE,
+    AsJson,
+    Limit,
+    Operator,
+    RunId,
+    Store,
+    desk_at,
+    sender,
+)
+from stormsail.console.cli.output import State
+from stormsail.console.errors import InputError
+from stormsail.console.wording import counted, duration, parse_duration, relative
+
+if TYPE_CHECKING:
+    from stormsail.console.timeline import RunDetail
+    from stormsail.console.views import RunView
+    from stormsail.store.inspection import Claim, LockLine, RunFilter
+
+SagaName = Annotated[str, typer.Option("--saga", metavar="NAME", help="Only runs of this saga or task.")]
+Search = Annotated[str, typer.Option(metavar="TEXT", help="Part of the id, or of why the run is stuck.")]
+Since = Annotated[str, typer.Option(metavar="AGE", help="Only runs started within 15m, 12h, 7d...")]
+
+
+def _filter(statuses: list[str], saga: str, search: str, since: str) -> "RunFilter":
+    from stormsail.console.desk import run_filter
+
+    return run_filter(statuses, saga, search, parse_duration(since, "--since") if since else None)
+
+
+def runs(
+    status: Annotated[
+        list[str] | None, typer.Option(metavar="A,B", help="Only these statuses, such as stuck,undoing.")
+    ] = None,
+    saga: SagaName = "",
+    search: Search = "",
+    since: Since = "",
+    limit: Limit = 50,
+    after: Annotated[str, typer.Option(metavar="PLACE", help="Go on from an earlier list's end.")] = "",
+    as_json: AsJson = False,
+    store: Store = DEFAULT_STORE,
+) -> None:
+    """List runs: the stuck ones, then the newest."""
+    page = desk_at(store).runs(_filter(status or [], saga, search, since), limit, after)
+    if as_json:
+        output.json(page)
+        return
+    print_runs(page.runs)
+    if page.next:
+        output.note(f"There are more; add --after {page.next}")
+
+
+def print_runs(listed: "list[RunView]") -> None:
+    now = clock.active.wall()
+    if not listed:
+        output.note("No runs match.")
+        return
+    output.table(
+        ["RUN", "SAGA", "STATUS", "STARTED", "WHY"],
+        ([r.id, r.saga, State(r.status), relative(r.started.timestamp(), now), r.reason] for r in listed),
+    )
+
+
+def show(run: RunId, as_json: AsJson = False, store: Store = DEFAULT_STORE) -> None:
+    """Show a run's timeline, locks and what it waits for."""
+    detail = desk_at(store).run(run)
+    if as_json:
+        output.json(detail)
+        return
+    _print_summary(detail)
+    output.say()
+    output.table(
+        ["TIME (UTC)", "AFTER", "WHAT", "EVENT", "ATTEMPTS", "DETAIL"],
+        (
+            [
+                f"{entry.at:%Y-%m-%d %H:%M:%S}",
+                duration((entry.at - detail.run.started).total_seconds()),
+                f"{entry.kind} {entry.name}",
+                State(entry.event),
+                entry.attempts or "",
+                entry.detail,
+            ]
+            for entry in detail.history
+        ),
+        whole=True,
+    )
+    if detail.locks:
+        output.say()
+        _print_locks(detail.locks)
+
+
+def _print_summary(detail: "RunDetail") -> None:
+    run = detail.run
+    output.say(f"Run {run.id} of {run.saga} is", State(run.status))
+    quoted = shlex.quote(run.id)
+    facts = [
+        ("Problem", run.reason if run.status == "stuck" else None),
+        *(("Now", wait) for wait in detail.waits or [run.reason] * (run.status == "pending")),
+        ("Result", detail.result),
+        ("Error", detail.error),
+        ("Deadline", detail.deadline and f"{detail.deadline:%Y-%m-%d %H:%M:%S} UTC"),
+        ("Try again", run.status == "stuck" and f"stormsail retry {quoted}"),
+        ("Done by hand", run.failed_step and f"stormsail settle {quoted}"),
+    ]
+    for label, fact in facts:
+        if fact:
+            output.say(f"  {label + ':':<13}", fact)
+
+
+def locks(
+    search: Annotated[str, typer.Option(metavar="TEXT", help="Part of the key.")] = "",
+    limit: Limit = 50,
+    as_json: AsJson = False,
+    store: Store = DEFAULT_STORE,
+) -> None:
+    """List locks, with their holders and waiters."""
+    found = desk_at(store).locks(search, limit + 1)
+    if as_json:
+        output.json({"locks": found[:limit], "more": len(found) > limit})
+    elif found:
+        _print_locks(found[:limit])
+        if len(found) > limit:
+            output.note("There are more; raise --limit, or use --search")
+    else:
+        output.note("No locks match." if search else "No locks are held.")
+
+
+def _print_locks(lines: "list[LockLine]") -> None:
+    def names(claims: "list[Claim]", total: int) -> str:
+        shown = [f"{c.run} ({c.status}{', shared' * c.shared})" for c in claims[:3]]
+        return ", ".join(shown + [f"{total - 3:,} more"] * (total > 3))
+
+    output.table(
+        ["LOCK", "HELD BY", "WAITING, IN ORDER"],
+        ([k.key, names(k.holders, k.holder_count), names(k.waiters, k.waiter_count)] for k in lines),
+    )
+
+
+def cancel(run: RunId, operator: Operator = None, store: Store = DEFAULT_STORE) -> None:
+    """Stop a run before its pivot, and undo its steps."""
+    output.say(desk_at(store).cancel(run, sender(operator)))
+
+
+def signal(
+    run: RunId,
+    name: Annotated[str, typer.Argument(help="The name that the saga gave to receive().")],
+    value: Annotated[str, typer.Argument(help="Its value, as JSON.")] = "null",
+    id: Annotated[str | None, typer.Option(help="A signal with this id is sent only once.")] = None,
+    operator: Operator = None,
+    store: Store = DEFAULT_STORE,
+) -> None:
+    """Send a signal to a run."""
+    output.say(desk_at(store).signal(run, name, value, id, sender(operator)))
+
+
+def retry(
+    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The stuck run's id.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every stuck run that matches.")] = False,
+    saga: SagaName = "",
+    search: Search = "",
+    since: Since = "",
+    operator: Operator = None,
+    store: Store = DEFAULT_STORE,
+) -> None:
+    """Let a stuck run, or all that match, try again."""
+    if run is not None and not (every or saga or search or since):
+        output.say(desk_at(store).retry(run, sender(operator)))
+    elif run is None and every:
+        count = desk_at(store).retry_all(_filter([], saga, search, since), sender(operator))
+        output.say(f"{counted(count, 'stuck run')} will try again.")
+    else:
+        raise InputError("give either one run's id, or --all with any of --saga, --search and --since")
+
+
+def settle(
+    run: RunId,
+    result: Annotated[str, typer.Option(metavar="JSON", help="What the step would have returned.")] = "null",
+    operator: Operator = None,
+    store: Store = DEFAULT_STORE,
+) -> None:
+    """Take a stuck run's failed step as done by hand."""
+    output.say(desk_at(store).settle(run, result, None, sender(operator)))
+
+
+COMMANDS = (runs, show, locks, cancel, signal, retry, settle)

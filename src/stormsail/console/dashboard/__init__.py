@@ -1,0 +1,10 @@
+"""The dashboard, as an ASGI app."""
+
+from stormsail.errors import UsageError
+
+try:
+    from stormsail.console.dashboard.app import Dashboard
+except ModuleNotFoundError as missing:
+    raise UsageError(f"the dashboard needs {missing.name}; install stormsail[dashboard]") from None
+
+__all__ = ["Dashboard"]

@@ -1,0 +1,59 @@
+"""Fills the templates. Every value is escaped on its way in, so no template can forget to."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from markupsafe import Markup
+
+from stormsail import clock
+from stormsail.console import wording
+from stormsail.console.fleet_desk import explain, last_minute
+
+
+def link(page: str, **query: object) -> Markup:
+    """Relative, so that it holds under any mount or proxy. A name goes in the query, where `..` is safe."""
+    given = {name: value for name, value in query.items() if value}
+    return Markup.escape(f"./{page}{'?' if given else ''}{urlencode(given)}")
+
+
+def _finalize(value: object) -> object:
+    return value if isinstance(value, Markup) else wording.safe("" if value is None else value)
+
+
+def _ago(moment: datetime | float) -> str:
+    return wording.relative(
+        moment.timestamp() if isinstance(moment, datetime) else moment, clock.active.wall()
+    )
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_finalize,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.globals.update(link=link, explain=explain, last_minute=last_minute)
+    templates.filters.update(
+        ago=_ago,
+        counted=wording.counted,
+        duration=wording.duration,
+        shortened=wording.shortened,
+        number="{:,}".format,
+        verbatim=Markup.escape,  # For a form's field, which must come back unchanged.
+    )
+    return templates
+
+
+def render(template: str, content: Mapping[str, Any]) -> str:
+    return _templates().get_template(f"{template}.html").render(content, page=template)

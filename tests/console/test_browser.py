@@ -1,0 +1,146 @@
+"""The dashboard in headless Chromium, served by the real command."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from decimal import Decimal
+
+import httpx
+import pytest
+
+from examples.restaurant.deployment import deployed
+from tests.console.support import until
+from tests.servers import ServerMissingError, or_skip
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"]
+
+
+@contextmanager
+def chromium():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None:
+        raise ServerMissingError("Chromium is missing: apt-get install chromium, or brew install chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with or_skip(chromium()) as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(30_000)
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        yield page
+    assert faults == []
+
+
+@contextmanager
+def dashboard(url):
+    command = [sys.executable, "-m", "stormsail.console", "dashboard", "--store", url, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+@contextmanager
+def running(deployment):
+    """Keeps an example open on a loop of its own, and yields it with a way to await on that loop."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    def call(coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+    try:
+        entered = call(deployment.__aenter__())
+        try:
+            yield entered, call
+        finally:
+            call(deployment.__aexit__(None, None, None))
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
+
+
+def see(page, where, text):
+    page.locator(where).get_by_text(text).first.wait_for()
+
+
+def test_an_operator_signs_in_and_clears_the_runs(page, url, busy_shop, outcome):
+    with dashboard(url) as link:
+        assert link.startswith("http://127.0.0.1:")
+        assert page.goto(link[:-1]).status == 403
+        page.goto(link)
+        home = page.url
+        assert "token" not in home
+        assert httpx.get(home, trust_env=False).status_code == 403
+        assert page.context.cookies("http://127.0.0.1:1/") == []
+        see(page, "#answers", "2 runs are stuck")
+        assert page.title() == "2 stuck · Stormsail"
+
+        page.get_by_role("link", name="stuck-undo").click()
+        see(page, ".callout", "<img src=x")
+        assert page.locator(".lane").count() == 5
+        page.get_by_text("Settle by hand").click()
+        page.get_by_role("button", name="Mark as done").click()
+        see(page, "#toast", "Settled the undo of reserve")
+        assert outcome("in-line") == Decimal(5)
+        see(page, "h1", "undone")
+
+        page.get_by_role("link", name="Runs").click()
+        page.get_by_role("searchbox").fill("hagg")
+        page.get_by_role("button", name="Search").click()
+        page.wait_for_url("**search=hagg*")
+        page.get_by_role("link", name="haggling").click()
+        page.get_by_text("Send a signal").click()
+        for value, answer in (("cheap", "not JSON"), ("4.50", "Sent signal offer")):
+            page.get_by_label("Value, as JSON").fill(value)
+            page.get_by_role("button", name="Send", exact=True).click()
+            see(page, "#toast", answer)
+        assert outcome("haggling") == Decimal("4.50")
+
+        page.goto(home)
+        page.get_by_role("button", name="Retry").click()
+        see(page, "#answers", "No run is stuck")
+    see(page, "#stale", "Not live")
+
+
+def test_the_restaurants_outage_shows_up_and_can_be_steered(page, tmp_path):
+    with (
+        running(deployed(tmp_path, "tests.console.restaurant:create_app")) as (restaurant, call),
+        dashboard(f"sqlite:///{restaurant.database}") as link,
+    ):
+        page.goto(link)
+        see(page, "#answers", "3 breakers are closed")
+        call(restaurant.set_mode("sms", "fail"))
+        for _ in range(6):
+            assert call(restaurant.order()).status_code == 201
+        for words in ("sms is down", "order_updates is off", "wait for sms"):
+            see(page, "#answers", words)
+
+        page.get_by_role("row").filter(has_text="payments").get_by_text("Force open").click()
+        see(page, "#answers", "forced open by on-call")
+        until(lambda: call(restaurant.health())["status"] == "down")
+        assert call(restaurant.order()).status_code == 503
+        page.get_by_role("button", name="Release").click()
+        until(lambda: call(restaurant.order()).status_code == 201)
+
+        page.set_viewport_size({"width": 390, "height": 800})
+        assert page.locator("html").evaluate("root => root.scrollWidth") == 390

@@ -1,0 +1,122 @@
+import re
+from datetime import timedelta
+
+import httpx
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from stormsail import SettingError, UsageError
+from stormsail.console.dashboard import Dashboard
+from stormsail.console.dashboard.chart import chart_of
+from stormsail.console.desk import Desk
+from tests.console import shop
+
+OWN = {"Sec-Fetch-Site": "same-origin"}
+CANCEL = {"do": "cancel", "run": "haggling"}
+PAGES = ["", "runs", "locks", "run?id=stuck-undo", "run?id=haggling", "run?id=done", "run?id=queued"]
+
+
+def mounted(url, **options):
+    options = {"authorize": lambda request: "on-call", "hosts": ["ops.test"]} | options
+    app = Starlette(routes=[Mount("/admin/sail", Dashboard(url, **options))])
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://ops.test/admin/sail/")
+
+
+def is_cancelled(url):
+    return not Desk(url).run("haggling").run.cancellable
+
+
+def test_mounting_needs_a_choice_of_authorisation(url):
+    with pytest.raises(TypeError, match="authorize"):
+        Dashboard(url)
+    with pytest.raises(SettingError, match="authorize"):
+        Dashboard(url, authorize=None)
+    for hosts in ("ops.test", ["*"], ["https://ops.test"], ["ops.test:80"], []):
+        with pytest.raises(SettingError, match="hosts"):
+            Dashboard(url, authorize=lambda request: "on-call", hosts=hosts)
+
+
+async def test_only_a_name_from_authorize_admits(url, busy_shop):
+    async def by_header(request):
+        return request.headers.get("x-user")
+
+    client = mounted(url, authorize=by_header)
+    assert {(await client.get(page)).status_code for page in PAGES} == {403}
+    assert (await client.post("act", data=CANCEL, headers=OWN)).status_code == 403
+    assert not is_cancelled(url)
+    assert (await client.post("act", data=CANCEL, headers=OWN | {"x-user": "day-shift"})).status_code == 200
+    assert Desk(url).run("haggling").history[-1].detail == "by day-shift"
+    with pytest.raises(UsageError, match="name or None"):
+        await mounted(url, authorize=lambda request: object()).get("")
+
+
+@pytest.mark.parametrize(
+    ("headers", "code"),
+    [
+        (OWN, 200),
+        ({"Origin": "https://ops.test"}, 200),
+        ({}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://ops.test:81"}, 403),
+        ({"Sec-Fetch-Site": "same-site", "Origin": "http://ops.test"}, 403),
+        (OWN | {"Host": "rebound.test"}, 400),
+    ],
+)
+async def test_an_action_comes_only_from_the_dashboards_own_page(url, busy_shop, headers, code):
+    assert (await mounted(url).post("act", data=CANCEL, headers=headers)).status_code == code
+    assert is_cancelled(url) == (code == 200)
+
+
+async def test_neither_a_link_nor_a_read_only_dashboard_acts(url, busy_shop):
+    assert (await mounted(url).get("act", params=CANCEL)).status_code == 405
+    client = mounted(url, read_only=True)
+    assert (await client.post("act", data=CANCEL, headers=OWN)).status_code == 403
+    assert not any(['method="post"' in (await client.get(page)).text for page in PAGES])
+    assert not is_cancelled(url)
+
+
+async def test_pages_hold_no_secret_no_markup_and_no_outside_address(url, busy_shop):
+    for page in [*PAGES, f"runs?search={shop.HOSTILE[:30]}"]:
+        response = await mounted(url).get(page)
+        assert response.status_code == 200
+        assert not any(text in response.text for text in (shop.CARD, "hunter2", "<img src=x", "\u202e"))
+        assert not re.search(r'(?:src|href|action)="(?!\./)', response.text)
+        assert "default-src 'none'" in response.headers["content-security-policy"]
+
+
+async def test_settling_takes_only_the_step_that_the_operator_saw(url, busy_shop):
+    form = {"do": "settle", "run": "stuck-undo", "step": "undo:charge#1"}
+    response = await mounted(url).post("act", data=form, headers=OWN)
+    assert (response.status_code, "now stuck on the undo of reserve" in response.text) == (409, True)
+    assert Desk(url).run("stuck-undo").run.status == "stuck"
+
+
+async def test_bad_requests_get_a_reason(url, busy_shop, tmp_path):
+    client = mounted(url)
+    for page, code in {"run?id=gone": 404, "run": 400, "runs?status=x": 400, "locks?search=%00": 400}.items():
+        assert (await client.get(page)).status_code == code
+    assert (await client.post("act", content=b"a" * 2**21, headers=OWN)).status_code == 413
+    assert (await mounted(f"sqlite:///{tmp_path}/none.db").get("")).status_code == 503
+
+
+async def test_runs_are_shown_while_the_fleets_server_is_not_there(url, busy_shop, tmp_path):
+    text = (await mounted(url, fleet=f"sqlite:///{tmp_path}/none.db").get("")).text
+    assert "Unknown" in text
+    assert "2 runs are stuck" in text
+
+
+async def test_a_dependencys_page_plots_its_calls_and_advises(url, texting):
+    texting.observe(calls=400, seconds=0.3, failed=1)
+    text = (await mounted(url).get("dependency?name=texts")).text
+    assert re.findall(r'<path class="(\w+)"', text) == ["ok", "failed", "under", "p50", "p99"]
+    assert "Bulkhead(24)" in text
+
+
+def test_a_day_of_waiting_does_not_hide_the_steps(url, busy_shop):
+    detail = Desk(url).run("haggling")
+    chart = chart_of(detail, detail.run.started + timedelta(days=1))
+    [squeezed] = chart.squeezed
+    assert squeezed.seconds == pytest.approx(86400, abs=60)
+    assert squeezed.left > 10
+    assert squeezed.left + squeezed.width == pytest.approx(100)

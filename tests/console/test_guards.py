@@ -1,0 +1,66 @@
+import pytest
+
+from stormsail import CircuitOpenError
+from tests.console.support import until
+
+
+@pytest.fixture(params=["store", "redis"])
+def fleet_url(request, url, monkeypatch):
+    if request.param == "store":
+        return url
+    monkeypatch.setenv("STORMSAIL_FLEET", request.getfixturevalue("redis_url"))
+    return request.getfixturevalue("redis_url")
+
+
+def named(ending, kind, name):
+    return next(item for item in ending.json[kind] if item["name"] == name)
+
+
+def test_a_forced_breaker_stops_a_workers_calls_until_it_is_released(stormsail, texting):
+    assert stormsail("force-open", "texts").code == 0
+    until(lambda: texting.dependency.state == "open")
+    with pytest.raises(CircuitOpenError):
+        texting.dependency.check()
+    assert named(stormsail("dependencies", "--json"), "dependencies", "texts")["forced_by"] == "on-call"
+    assert "forced open by on-call" in stormsail("dependencies").out.splitlines()[1]
+    status = stormsail("status", "--json").json
+    assert (status["down"], "alerts" in status["degraded"]) == (["texts"], True)
+    assert stormsail("status").out.splitlines()[0].split() == ["Down:", "texts"]
+    assert stormsail("release", "texts").code == 0
+    until(lambda: texting.dependency.state == "closed")
+    actions = stormsail("actions", "--json").json["actions"]
+    assert [action["what"] for action in actions] == ["released texts", "forced texts open"]
+
+
+def test_a_switch_reaches_a_worker(stormsail, texting):
+    assert stormsail("switch", "alerts", "off").code == 0
+    until(lambda: not texting.feature.available)
+    assert "switched off by on-call" in stormsail("features").out
+    assert stormsail("switch", "alerts", "on").code == 0
+    until(lambda: texting.feature.available)
+
+
+def test_a_misspelt_name_changes_nothing(stormsail, texting):
+    for arguments in (["force-open", "textz"], ["switch", "alert", "off"], ["switch", "alerts", "of"]):
+        assert stormsail(*arguments).code == 2
+    assert stormsail("actions", "--json").json == {"actions": []}
+
+
+def test_advice_shows_its_arithmetic(stormsail, texting):
+    assert stormsail("advise", "texts").code == 1
+    texting.observe(calls=400, seconds=0.3)
+    advice = stormsail("advise", "texts", "--json").json
+    # 0.3 s falls in the band that ends at 0.3005 s, and 400 calls in ten seconds are 40 a second.
+    assert (advice["bulkhead"], advice["timeout"], advice["bulkhead_now"]) == (24, 0.95, 10)
+    assert "peak 40 calls/s x p99 0.3 s = 12.02 calls in flight" in stormsail("advise", "texts").out
+
+
+def test_an_outage_gives_no_advice(stormsail, texting):
+    texting.observe(calls=400, seconds=2, failed=100)
+    ending = stormsail("advise", "texts")
+    assert (ending.code, "25.0% of the recent calls" in ending.err) == (1, True)
+
+
+def test_silence_is_not_reported_as_health(stormsail):
+    stormsail("migrate")
+    assert "unknown" in stormsail("status").out.splitlines()[0]

@@ -1,0 +1,122 @@
+import contextlib
+import sqlite3
+import subprocess
+import sys
+
+import psycopg
+import pytest
+
+from stormsail import Engine, StoreError, saga, step
+from stormsail.console.desk import Desk, run_filter
+from stormsail.store.sqlite.connection import SqliteConnection
+from tests.servers import free_port
+
+READS = (["runs"], ["show", "x"], ["locks"], ["prune", "--older-than", "1d"], ["cancel", "x"], ["dashboard"])
+
+
+def test_only_migrate_creates_a_file(stormsail, tmp_path):
+    assert [stormsail(*read).code for read in READS] == [3] * len(READS)
+    assert list(tmp_path.iterdir()) == []
+    assert stormsail("migrate").code == 0
+    assert stormsail("runs", "--json").json == {"runs": [], "next": None}
+
+
+def test_only_migrate_creates_a_schema(stormsail, postgres_url):
+    assert [stormsail(*read, "--store", postgres_url).code for read in READS] == [3] * len(READS)
+    with psycopg.connect(postgres_url) as db:
+        assert db.execute("SELECT to_regnamespace('stormsail')").fetchone() == (None,)
+    assert stormsail("migrate", "--store", postgres_url).code == 0
+    assert stormsail("runs", "--store", postgres_url).code == 0
+
+
+def test_reading_leaves_the_file_as_it_was(stormsail, busy_shop, tmp_path):
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert [stormsail(*read).code for read in (["runs"], ["show", "done"], ["locks"])] == [0, 0, 0]
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_another_programs_file_is_left_alone(stormsail, tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as db:
+        db.execute("CREATE TABLE orders (id)")
+    before = (tmp_path / "runs.db").read_bytes()
+    assert (stormsail("runs").code, stormsail("migrate").code) == (3, 3)
+    assert (tmp_path / "runs.db").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "postgresql://shop:hunter2@127.0.0.1:{}/db",
+        "postgresql://127.0.0.1:{}/db?password=hunter2",
+        "postgresql://shop:hunter2%zz@127.0.0.1:{}/db",
+        "mysql://shop:hunter2@127.0.0.1:{}/db",
+    ],
+)
+def test_a_password_stays_out_of_errors(stormsail, monkeypatch, pattern):
+    monkeypatch.setattr("stormsail.console.desk._PATIENCE_SECONDS", 0)
+    for command in ("runs", "migrate"):
+        ending = stormsail(command, "--store", pattern.format(free_port()))
+        assert ending.code in (2, 3)
+        assert "hunter2" not in ending.err
+
+
+def test_an_action_gives_up_on_a_locked_store(stormsail, busy_shop, tmp_path, monkeypatch):
+    monkeypatch.setattr("stormsail.console.desk._PATIENCE_SECONDS", 0.05)
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as db:
+        db.execute("BEGIN IMMEDIATE")
+        assert (stormsail("runs").code, stormsail("cancel", "haggling").code) == (0, 3)
+    assert stormsail("cancel", "haggling").code == 0
+
+
+def test_an_action_whose_commit_is_in_doubt_is_not_repeated(url, busy_shop, monkeypatch):
+    commit = SqliteConnection.commit
+
+    def lose_the_reply(self):
+        commit(self)
+        error = sqlite3.OperationalError("disk I/O error")
+        error.sqlite_errorcode = sqlite3.SQLITE_IOERR
+        raise error
+
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="did not confirm"):
+        patch.setattr(SqliteConnection, "commit", lose_the_reply)
+        Desk(url).signal("haggling", "offer", "1", None, "on-call")
+    assert [entry.event for entry in Desk(url).run("haggling").history].count("sent") == 1
+
+
+def test_a_bounded_search_goes_on_where_it_paused(url, busy_shop):
+    pages, place = [], ""
+    while place is not None:
+        page = Desk(url).runs(run_filter(text="done"), 50, place, reach=2)
+        pages.append([run.id for run in page.runs])
+        place = page.next
+    assert pages == [[], [], ["done"], []]
+
+
+async def test_a_run_in_a_workers_hands_is_listed_and_counted(any_url):
+    desk, seen = Desk(any_url), []
+
+    @step
+    def look() -> None:
+        seen.extend([[run.id for run in desk.runs(run_filter(["running"]), 5).runs], desk.workload()])
+
+    @saga
+    async def looking() -> None:
+        await look()
+
+    async with Engine(any_url, sagas=[looking]) as engine:
+        await engine.run(looking(), id="mine")
+    assert (seen[0], seen[1].unfinished["running"], seen[1].workers) == (["mine"], 1, 1)
+
+
+def test_help_and_lists_load_nothing_heavy(url, busy_shop):
+    script = """if True:
+        import sys
+        from stormsail.console import main
+        try:
+            main()
+        finally:
+            print(*{"asyncio", "rich", "jinja2", "stormsail.sagas"} & sys.modules.keys(), end="|")
+    """
+    for arguments in (["--help"], ["runs", "--store", url]):
+        done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)
+        assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "|")
