@@ -15,7 +15,7 @@ from stormsail.store.records import Mail, Record, Wait, decode_value
 from stormsail.values import store_failure
 
 _BACKOFF = Retry(delay=0.25, max_delay=300)
-_REJECTION_BACKOFF = Retry(delay=0.05, max_delay=10)
+_REJECTION_BACKOFF = Retry(delay=0.05, max_delay=300)
 # Later failures only replace the last one in the run's row, so that its history stays bounded.
 _FAILURES_IN_HISTORY = 5
 
@@ -122,7 +122,10 @@ class Actions:
         step = command.step
         earliest = now + (outcome.retry_after(attempt.error) or 0)
         if attempt.rejected:
-            backoff = _REJECTION_BACKOFF.backoff(wait.rejections)
+            # Soon after a short outage, and seldom during a long one.
+            backoff = _REJECTION_BACKOFF.backoff(
+                min(wait.rejections, 8 + int((now - wait.since) / 100).bit_length())
+            )
         else:
             backoff = (step.retry or _BACKOFF).backoff(wait.failures)
         planned = earliest + backoff  # On top, or a whole backlog would wake as a cool-down ends.

@@ -24,6 +24,7 @@ from stormsail.sagas import hooks
 from stormsail.sagas.commands import Action, StepCall
 from stormsail.store.changes import NewRun
 from stormsail.store.records import RunRow
+from stormsail.store.store import resolve
 from stormsail.values import Stored
 
 if TYPE_CHECKING:
@@ -103,19 +104,23 @@ class Attempt:
         return self._on_thread(lambda: self._action.once(*call.instance, *args, **kwargs))
 
     async def _on_thread(self, function: Callable[[], Any]) -> Any:
-        ended: Future[tuple[Any, BaseException | None]] = Future()
+        heard: asyncio.Future[tuple[Any, BaseException | None]] = self._worker.loop.create_future()
+        ended: Future[None] = Future()
         context = contextvars.copy_context()
 
         def work() -> None:
+            result: tuple[Any, BaseException | None]
             if ended.set_running_or_notify_cancel():
                 try:
-                    ended.set_result((context.run(function), None))
+                    result = context.run(function), None
                 except BaseException as error:
-                    ended.set_result((None, error))
+                    result = None, error
+                ended.set_result(None)
+                self._worker.from_thread(resolve, heard, result)
 
         self._worker.pool.submit(work)
         try:
-            value, error = await asyncio.wrap_future(ended)
+            value, error = await heard
         except asyncio.CancelledError:
             if not ended.cancel():
                 self.context.stragglers.append(ended)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import logging
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from stormsail.clock import Timer
@@ -238,18 +236,16 @@ class Execution:
 
     def _attempt_ended(self, attempt: Attempt) -> None:
         self._ended.append(attempt)
+        if attempt.command.step.persistent:
+            self._worker.lookout.hear_of(attempt)
         for straggler in attempt.context.stragglers:
             self._stragglers += 1
-            straggler.add_done_callback(self._hear_from_straggler)
+            straggler.add_done_callback(lambda _: self._worker.from_thread(self._straggler_ended))
         self.wake()
 
-    def _hear_from_straggler(self, _: Future[Any]) -> None:
-        def ended() -> None:
-            self._stragglers -= 1
-            self.wake()
-
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._worker.loop.call_soon_threadsafe(ended)
+    def _straggler_ended(self) -> None:
+        self._stragglers -= 1
+        self.wake()
 
     def _tell_starter(self, result: bool | StormsailError) -> None:
         stored, self._stored = self._stored, None

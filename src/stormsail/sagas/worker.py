@@ -1,30 +1,32 @@
-"""An open engine: hosts executions, claims runs that are due, and drains when it closes."""
+"""An open engine: hosts executions, and drains when it closes."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stormsail import clock
-from stormsail.errors import EngineClosedError, StormsailError
+from stormsail.errors import StormsailError
 from stormsail.sagas import hooks
 from stormsail.sagas.body_loop import unload_bodies_at_exit
 from stormsail.sagas.catalog import Catalog
 from stormsail.sagas.definitions import Call
 from stormsail.sagas.execution import Execution, log
+from stormsail.sagas.lookout import Lookout
 from stormsail.sagas.progress import Progress
-from stormsail.sagas.turn import TIME_SLACK, Turn
+from stormsail.sagas.turn import Turn
 from stormsail.sagas.watchers import Answered, Watchers
-from stormsail.store import Database, Store, leases, pruning, reads
+from stormsail.store import Database, Store, pruning
 from stormsail.store.changes import NewRun, Reply, Write
-from stormsail.store.records import RunRow, milliseconds
+from stormsail.store.records import RunRow, Snapshot, milliseconds
 from stormsail.store.store import resolve
 from stormsail.threads import ThreadPool
 
-_CLAIM_AT_ONCE = 250
 _TURNS_AT_ONCE = 32
 _PRUNE_EVERY_SECONDS = 60
 
@@ -49,18 +51,15 @@ class Worker:
         self.closing = False
         self.owned: dict[str, Execution] = {}
         self._executions: set[Execution] = set()  # Also those whose runs are not stored yet.
-        self._concurrency = concurrency
-        self._claiming = 0
+        self.lookout = Lookout(self, concurrency)
         self._given_clock = given_clock
         self._context = contextvars.Context()
+        self._from_threads: deque[tuple[Callable[..., object], tuple[object, ...]]] = deque()
+        self._waking = False
         self._scheduled: list[Execution] = []
-        self._news = asyncio.Event()
-        self._backlog = False
-        self._looking = False
         self._lookout: asyncio.Task[None] | None = None
         self._pruner: asyncio.Task[None] | None = None
-        self._timer: clock.Timer | None = None
-        self._drained = asyncio.Event()
+        self.stirred = asyncio.Event()  # Tells a drain to look again.
 
     @property
     def clock(self) -> clock.Clock:
@@ -69,12 +68,12 @@ class Worker:
     @property
     def settled(self) -> bool:
         """Nothing will happen until an attempt ends, time passes or a caller acts."""
-        return self.store.idle and not (self._scheduled or self._looking or self._news.is_set())
+        return self.store.idle and not (self._scheduled or self.lookout.looking or self.lookout.news.is_set())
 
     def start(self, keep: float | None = None) -> None:
         unload_bodies_at_exit()
         hooks.open_workers.add(self)
-        self._lookout = self.loop.create_task(self._keep_looking(), context=self._context.copy())
+        self._lookout = self.loop.create_task(self.lookout.keep_looking(), context=self._context.copy())
         if keep is not None:
             self._pruner = self.loop.create_task(self._keep_pruning(keep), context=self._context.copy())
         self.look_soon()
@@ -87,9 +86,9 @@ class Worker:
         # Real time even under a fake clock, which nobody moves while the engine closes.
         timer = self.loop.call_later(seconds, self._stop_all)
         try:
-            while self._executions or self._claiming:
-                self._drained.clear()
-                await self._drained.wait()
+            while self._executions or self.lookout.claiming:
+                self.stirred.clear()
+                await self.stirred.wait()
         except asyncio.CancelledError:
             self._stop_all()
             raise
@@ -98,8 +97,6 @@ class Worker:
             hooks.open_workers.discard(self)
             self.pool.release_idle()
             self.watchers.close()
-            if self._timer is not None:
-                self._timer.cancel()
             for task in filter(None, (self._lookout, self._pruner)):
                 task.cancel()
                 await asyncio.wait([task])
@@ -112,7 +109,7 @@ class Worker:
     def submit(self, new: NewRun, call: Call[Any]) -> asyncio.Future[bool]:
         """Store a new run, and execute it here if there is room. False if its id is taken."""
         stored: asyncio.Future[bool] = self.loop.create_future()
-        if self._room() > 0 and not self._backlog:
+        if not self.closing and self.lookout.has_room_for(new.saga):
             self._host(Execution(self, new, call, functools.partial(resolve, stored)))
             return stored
 
@@ -126,11 +123,14 @@ class Worker:
         self.store.write(Write(new.id, 0, new.created_at, create=new), hear)
         return stored
 
-    def _room(self) -> int:
-        return 0 if self.closing else self._concurrency - len(self._executions) - self._claiming
+    def adopt(self, claimed: Snapshot) -> None:
+        execution = Execution(self, claimed)
+        self.register(execution)
+        self._host(execution)
 
     def _host(self, execution: Execution) -> None:
         self._executions.add(execution)
+        self.lookout.loaded(execution.run.saga)
         execution.wake()
 
     def register(self, execution: Execution) -> None:
@@ -141,23 +141,36 @@ class Worker:
             earlier.stop()
 
     def forget(self, execution: Execution) -> None:
-        self._executions.discard(execution)
+        self._executions.remove(execution)
+        self.lookout.unloaded(execution.run.saga)
         current = self.owned.get(execution.run.id)
         if current is execution:
             del self.owned[execution.run.id]
             self.watchers.tell(execution.run.id)
         elif current is not None:
             current.outlive(execution)
-        if self._backlog:
-            self.look_soon()
         if self.closing:
-            self._drained.set()
+            self.stirred.set()
 
     def schedule(self, execution: Execution) -> None:
         # A plain callback, since no task may be running on this thread while a body's tasks do.
         if not self._scheduled:
             self.loop.call_soon(self._take_turns, context=self._context)
         self._scheduled.append(execution)
+
+    def from_thread(self, callback: Callable[..., object], *args: object) -> None:
+        """Like call_soon_threadsafe, with one wake-up of the loop for all that come together."""
+        self._from_threads.append((callback, args))
+        if not self._waking:
+            self._waking = True
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(self._hear_threads, context=self._context)
+
+    def _hear_threads(self) -> None:
+        self._waking = False
+        while self._from_threads:
+            callback, args = self._from_threads.popleft()
+            callback(*args)
 
     def _take_turns(self) -> None:
         # In slices, so that the store commits one while the loop works on the next.
@@ -205,53 +218,4 @@ class Worker:
             await self.clock.sleep(_PRUNE_EVERY_SECONDS)
 
     def look_soon(self) -> None:
-        self._news.set()
-
-    async def _keep_looking(self) -> None:
-        while True:
-            await self._news.wait()
-            self._news.clear()
-            self._looking = True
-            try:
-                await self._look()
-            except EngineClosedError:
-                return
-            except StormsailError:
-                log.exception("This worker could not read its store, and will try again")
-            finally:
-                self._looking = False
-
-    async def _look(self) -> None:
-        sagas = list(self.catalog.sagas) if self._concurrency else []
-        run_ids, keys = self.watchers.polled_runs(), list(self.watchers.keys)
-        if not (sagas or run_ids or keys):
-            return
-        news = await self.store.read(reads.news, self.store.worker, sagas, run_ids, keys)
-        self.watchers.hear(news, run_ids, keys)
-        for run_id, number in news.mail:
-            if (execution := self.owned.get(run_id)) is not None:
-                execution.hear_of_mail(number)
-        if self._timer is not None:
-            self._timer.cancel()
-        now = self.clock.wall() + TIME_SLACK
-        due = news.next_wake is not None and news.next_wake <= milliseconds(now)
-        self._backlog = due and self._room() <= 0
-        if due and self._room() > 0:
-            await self._claim(sagas, now)
-        elif not due and news.next_wake is not None:
-            self._timer = self.clock.call_later(news.next_wake / 1000 - now + TIME_SLACK / 2, self.look_soon)
-
-    async def _claim(self, sagas: list[str], now: float) -> None:
-        limit = self._claiming = min(self._room(), _CLAIM_AT_ONCE)
-        try:
-            snapshots = await self.store.change(
-                leases.claim, self.store.worker, sagas, milliseconds(now), limit
-            )
-        finally:
-            self._claiming = 0
-            self._drained.set()
-        for snapshot in snapshots:
-            execution = Execution(self, snapshot)
-            self.register(execution)
-            self._host(execution)
-        self.look_soon()
+        self.lookout.news.set()

@@ -55,11 +55,11 @@ def published(db: Connection, run_id: str, name: str) -> tuple[Status, int, str 
     raise not_found(run_id)
 
 
-def news(db: Connection, worker: str, sagas: list[str], run_ids: list[str], keys: list[str]) -> News:
+def news(db: Connection, worker: str | None, sagas: list[str], run_ids: list[str], keys: list[str]) -> News:
     wakes = db.run("next_wake", sagas=sagas) if sagas else []
     return News(
         wakes[0][0] if wakes else None,
-        db.run("owned_mail", worker=worker) if sagas else [],
+        db.run("owned_mail", worker=worker) if worker else [],
         dict(db.run("run_versions", ids=run_ids)) if run_ids else {},
         {key for (key,) in db.run("keys_held", keys=keys)} if keys else set(),
     )

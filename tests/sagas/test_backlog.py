@@ -1,0 +1,62 @@
+import asyncio
+
+import pytest
+
+from stormsail import Bulkhead, Dependency, RateLimit, task
+from stormsail.guards import observe
+from tests.sagas.support import pass_time, quiet
+
+
+@pytest.fixture
+def rejections():
+    class Count(list):
+        def call(self, outcome, seconds): ...
+
+        def rejection(self, reason):
+            self.append(reason)
+
+    count = Count()
+    stop = observe(lambda dependency: count)
+    yield count
+    stop()
+
+
+async def backlog(open_engine, via, size):
+    sent = []
+
+    @task(via=via)
+    async def send_sms(number: int) -> None:
+        await asyncio.sleep(0)
+        sent.append(number)
+
+    engine = await open_engine(send_sms, store="sqlite://")
+    await asyncio.gather(*(engine.start(send_sms(number)) for number in range(size)))
+    return engine, sent
+
+
+async def test_a_backlog_behind_an_open_breaker_rests_in_the_store(open_engine, clock, rejections):
+    sms = Dependency("sms")
+    sms.force_open()
+    engine, sent = await backlog(open_engine, sms, 50)
+    await pass_time(clock, engine, 10)
+    rejections.clear()
+    await pass_time(clock, engine, 30)
+    assert 0 < len(rejections) <= 35
+    sms.release()
+    await pass_time(clock, engine, 7)
+    assert sorted(sent) == list(range(50))
+
+
+async def test_a_backlog_uses_all_of_a_rate_limit_and_little_else(open_engine, clock, rejections):
+    engine, sent = await backlog(open_engine, Dependency("sms", rate_limit=RateLimit(20, per=60)), 200)
+    await quiet(engine)
+    rejections.clear()
+    await pass_time(clock, engine, 3 * 60 + 30)
+    assert len(sent) == 80
+    assert len(rejections) < 300  # Waking each waiting run once a minute would be 480.
+
+
+async def test_a_backlog_gets_through_a_narrow_bulkhead(open_engine, clock):
+    engine, sent = await backlog(open_engine, Dependency("sms", bulkhead=Bulkhead(2)), 100)
+    await pass_time(clock, engine, 30)
+    assert sorted(sent) == list(range(100))
