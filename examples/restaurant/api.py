@@ -20,6 +20,7 @@ from examples.restaurant.orders import Order
 from examples.restaurant.providers import capture, menus, needing, order_updates, ordering, payments, send_sms
 from stormsail import Engine
 from stormsail.degradation import current_report
+from stormsail.integrations import prometheus
 from stormsail.integrations.web import ASGIMiddleware
 from stormsail.settings import load_settings
 
@@ -77,11 +78,20 @@ async def place_order(request: Request) -> Response:
     return JSONResponse({"id": order.id, "cents": cents, "note": note}, 201)
 
 
+def show_metrics(request: Request) -> Response:
+    body, content_type = prometheus.exposition()
+    return Response(body, media_type=content_type)
+
+
 @asynccontextmanager
 async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Restaurant]]:
     database = os.environ["RESTAURANT_DB"]
     store = f"sqlite:///{database}?shared=true"
-    with load_settings(Path(__file__).with_name("stormsail.toml")), closing(orders.connect(database)) as db:
+    with (
+        load_settings(Path(__file__).with_name("stormsail.toml")),
+        prometheus.instrument(),
+        closing(orders.connect(database)) as db,
+    ):
         async with (
             providers.connected() as clients,
             Engine(store, sagas=[capture, send_sms], resources=nullcontext(clients)) as engine,
@@ -91,7 +101,11 @@ async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Restaurant]]:
 
 def create_app() -> Starlette:
     return Starlette(
-        routes=[Route("/menu", show_menu), Route("/orders", place_order, methods=["POST"])],
+        routes=[
+            Route("/menu", show_menu),
+            Route("/orders", place_order, methods=["POST"]),
+            Route("/metrics", show_metrics),
+        ],
         middleware=[Middleware(ASGIMiddleware, health="/health")],
         lifespan=lifespan,
     )
