@@ -12,15 +12,18 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import circuitbreaker
 import nopanic
 import pyresilience
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
-from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, Retry, observe
+from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, Retry
+from stormsail.integrations import opentelemetry, prometheus
 
 ROUNDS = 15
 THREADS = 8
@@ -123,7 +126,7 @@ def unexpected(error: BaseException) -> None:
     raise AssertionError("a healthy call fell back") from error
 
 
-def stacks(function: Function, timeout: float | None = None, listener: Any = None) -> dict[str, Function]:
+def stacks(function: Function, timeout: float | None = None) -> dict[str, Function]:
     dependency = Dependency(
         "bench", retry=Retry(3), bulkhead=Bulkhead(20), rate_limit=RateLimit(RATE, per=1), timeout=timeout
     )
@@ -134,7 +137,6 @@ def stacks(function: Function, timeout: float | None = None, listener: Any = Non
         bulkhead=pyresilience.BulkheadConfig(20),
         rate_limiter=pyresilience.RateLimiterConfig(RATE, 1),
         timeout=pyresilience.TimeoutConfig(timeout) if timeout else None,
-        listeners=[listener] if listener else None,
     )
     composed = nopanic.compose(
         nopanic.fallback(unexpected),
@@ -151,38 +153,18 @@ def stacks(function: Function, timeout: float | None = None, listener: Any = Non
     }
 
 
-class Tally:
-    """The least that a metrics exporter does, for either side."""
-
-    def __init__(self) -> None:
-        self.events = 0
-
-    def call(self, outcome: object, seconds: float) -> None:
-        self.events += 1
-
-    def rejection(self, event: object) -> None:
-        self.events += 1
-
-
-@contextlib.contextmanager
-def metrics_on() -> Iterator[None]:
-    stop = observe(lambda dependency: Tally())
-    unsubscribe = nopanic.subscribe(Tally().rejection)
-    try:
-        yield
-    finally:
-        stop()
-        unsubscribe()
+def with_opentelemetry() -> contextlib.AbstractContextManager[Any]:
+    return opentelemetry.instrument(meter_provider=MeterProvider([InMemoryMetricReader()]))
 
 
 @dataclass
 class Row:
     work: str
-    target: float
+    target: float | None
     contenders: Callable[[], dict[str, Function]]
     timer: Callable[[Function], float] = time_calls
     less: Function | None = None
-    setting: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
 ROWS = [
@@ -196,9 +178,10 @@ ROWS = [
     Row(f"Five policies, {THREADS} threads", 2, lambda: stacks(empty), time_threads),
     Row("Breaker on a window of calls", 2, lambda: window_breakers(Breaker(failure_rate=0.5))),
     Row("Breaker on a window of time", 2, lambda: window_breakers(Breaker(failure_rate=0.5, per=30))),
-    Row(
-        "Five policies, metrics on", 2, lambda: stacks(empty, listener=Tally().rejection), setting=metrics_on
-    ),
+    # Here the peers run with no metrics at all.
+    Row("Five policies, Prometheus on", 2, lambda: stacks(empty), setting=prometheus.instrument),
+    Row("Breaker, Prometheus on", None, lambda: breakers(empty), setting=prometheus.instrument),
+    Row("Five policies, OpenTelemetry on", None, lambda: stacks(empty), setting=with_opentelemetry),
 ]
 
 
@@ -227,11 +210,12 @@ def main() -> bool:
         ours = times.pop("stormsail")
         peer = min(times, key=times.__getitem__)
         ratio = times[peer] / ours
-        met = ratio >= row.target
+        met = ratio >= (row.target or 0)
+        verdict = f"{row.target:>7g}x  {'met' if met else 'MISSED'}" if row.target else ""
         all_met &= met
         print(
             f"{row.work:<32}{ours * 1e9:>8,.0f} ns  {peer:<15}{times[peer] * 1e9:>9,.0f} ns"
-            f"{ratio:>6.1f}x{row.target:>7g}x  {'met' if met else 'MISSED'}",
+            f"{ratio:>6.1f}x{verdict}",
             flush=True,
         )
     return all_met

@@ -5,7 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from stormsail.store.records import Arguments, Mail, Record, Snapshot, decode_arguments, split_id
+from stormsail.store.records import (
+    Arguments,
+    Mail,
+    Record,
+    Snapshot,
+    decode_arguments,
+    milliseconds,
+    split_id,
+)
 
 
 @dataclass(frozen=True)
@@ -36,14 +44,15 @@ def history_of(snapshot: Snapshot) -> list[HistoryEntry]:
     # The log's order is the truth, whatever its workers' clocks said, so mail is slotted into it.
     mail = [mail for mail in reversed(snapshot.mail) if mail.kind in _MAIL_EVENTS]
     for record in snapshot.records():
-        while mail and (
-            mail[-1].number <= (record.mail or 0)
-            or (mail[-1].sent_at / 1000 < record.at and record.event != "stuck")
-            or (mail[-1].sent_at + 1) / 1000 < record.at
-        ):
+        while mail and _came_before(mail[-1], record):
             entries.append(_from_mail(mail.pop(), row.saga))
         entries.append(_from_record(record, row.saga))
     return entries + [_from_mail(late, row.saga) for late in reversed(mail)]
+
+
+def _came_before(mail: Mail, record: Record) -> bool:
+    caused_it = mail.number <= (record.mail or 0) or (mail.kind == "cancel" and record.event == "undoing")
+    return caused_it or mail.sent_at < milliseconds(record.at)
 
 
 def _moment(seconds: float) -> datetime:
