@@ -153,6 +153,24 @@ async def test_async_sqlite_statements_are_switched(tmp_path, safe, through):
             await engine.dispose()
 
 
+@safely
+async def test_an_orms_set_up_of_a_connection_is_no_place_to_switch(tmp_path, safe):
+    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/count.db", poolclass=sqlalchemy.NullPool)
+    sqlalchemy.event.listen(engine, "connect", lambda db, _: db.execute("PRAGMA synchronous = OFF"))
+
+    def run(sql):
+        with engine.begin() as db:
+            result = db.exec_driver_sql(sql)
+            return result.scalar() if result.returns_rows else None
+
+    def count() -> None:
+        seen = run("SELECT n FROM counter")
+        run(f"UPDATE counter SET n = {'n' if safe else seen} + 1")
+
+    run("CREATE TABLE counter AS SELECT 0 AS n")
+    await check(safe, count, lambda: run("UPDATE counter SET n = 0"), lambda: run("SELECT n FROM counter"))
+
+
 async def test_an_await_of_any_other_io_is_switched(web):
     url, *counter = web
 

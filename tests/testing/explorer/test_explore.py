@@ -6,6 +6,7 @@ import time
 import uuid
 
 import pytest
+from django.utils.asyncio import async_unsafe
 
 from stormsail import (
     Breaker,
@@ -109,6 +110,13 @@ def test_a_plain_test_can_explore_and_a_replay_passes_once_the_bug_is_fixed():
         explore_blocking(like_counter(fixed=False))
     assert (found.value.state, found.value.allowed) == ({"likes": 1}, [{"likes": 2}] * 2)
     assert explore_blocking(like_counter(fixed=True), replay=found.value.replay).schedules == 1
+
+
+def test_a_plain_tests_scenario_may_use_what_refuses_an_event_loop():
+    orm = async_unsafe(lambda: 0)
+    assert explore_blocking(
+        lambda: Scenario([noting("a", orm())], orm, invariant=lambda: orm() == 0)
+    ).complete
 
 
 @pytest.mark.parametrize("leak", ["state", "id", "steps"])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import re
 import time
@@ -17,7 +18,7 @@ from stormsail.testing.explorer.judge import Judge
 from stormsail.testing.explorer.moves import Chooser, Ending
 from stormsail.testing.explorer.report import AnomalyError, Report, not_deterministic
 from stormsail.testing.explorer.rig import Rig
-from stormsail.testing.explorer.scenario import ScenarioFunction
+from stormsail.testing.explorer.scenario import ScenarioFunction, loop_is_hidden
 from stormsail.testing.explorer.search import Branch, DivergedError, Follower, Frontier
 from stormsail.testing.explorer.shrink import shrink
 from stormsail.testing.explorer.table import table
@@ -78,7 +79,9 @@ def _blocking(function: Callable[P, Coroutine[Any, Any, Report]]) -> Callable[P,
             raise UsageError("an event loop is running here, so use `await explore(...)`")
         # A loop of its own making, which leaves the thread's current loop as it was.
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-            return runner.run(function(*args, **kwargs))
+            context = contextvars.copy_context()
+            context.run(loop_is_hidden.set, True)
+            return runner.run(function(*args, **kwargs), context=context)
 
     return explore_blocking
 

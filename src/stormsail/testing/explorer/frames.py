@@ -87,6 +87,12 @@ class Application:
                 own.clear()
         return len(own) == 1 and _first_line(own[0].f_code) == own[0].f_lineno
 
+    def library_calls(self, frame: FrameType | None) -> Iterator[FrameType]:
+        """From this frame out to the user's innermost."""
+        while frame is not None and not self.owns(frame):
+            yield frame
+            frame = frame.f_back
+
     def holds_thread_lock(self, innermost: FrameType | None) -> bool:
         """Whether a lock within reach of the user's frames is held. Python cannot say by whom."""
         seen: set[int] = set()
@@ -123,6 +129,14 @@ class Application:
             if type(function) is kind and self.owns_module(function.__module__):
                 return [function.__globals__.get(name) for name in function.__code__.co_names]
         return list(getattr(value, "__dict__", {}).values()) if self.owns_module(kind.__module__) else ()
+
+
+def is_connecting(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if frame.f_code.co_name == "connect" and module_of(frame).startswith(("django.", "sqlalchemy.")):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def awaiting(coroutine: Any) -> Iterator[FrameType]:

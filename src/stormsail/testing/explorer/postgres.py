@@ -6,7 +6,6 @@ import contextlib
 import re
 import sys
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 from stormsail.testing.explorer.frames import module_of
@@ -40,12 +39,8 @@ def statement(strand: Strand, connection: Any, query: Any) -> Iterator[None]:
 
 
 def _is_stormsails(strand: Strand) -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not strand.stage.application.owns(frame):
-        if module_of(frame).startswith("stormsail.connections"):
-            return True
-        frame = frame.f_back
-    return False
+    callers = strand.stage.application.library_calls(sys._getframe())
+    return any(module_of(frame).startswith("stormsail.connections") for frame in callers)
 
 
 def _is_blocked(info: Any) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from stormsail import validate
@@ -19,7 +21,17 @@ class Signal(NamedTuple):
     value: object
 
 
-async def _resolved(value: Any) -> Any:
+# For a plain test the event loop is our own affair, and Django's ORM refuses to run where it sees one.
+loop_is_hidden: ContextVar[bool] = ContextVar("stormsail.loop_is_hidden", default=False)
+
+
+async def _call(function: Callable[..., Any], *args: Any) -> Any:
+    loop = asyncio.get_running_loop()
+    asyncio._set_running_loop(None if loop_is_hidden.get() else loop)
+    try:
+        value = function(*args)
+    finally:
+        asyncio._set_running_loop(loop)
     return await value if inspect.isawaitable(value) else value
 
 
@@ -73,7 +85,7 @@ class Scenario:
         """A copy, since the next schedule may change what `observe` returned."""
         if self.observe is None:
             return None
-        state = await _resolved(self.observe())
+        state = await _call(self.observe)
         try:
             return copy.deepcopy(state)
         except TypeError as error:
@@ -88,7 +100,7 @@ class Scenario:
         if takes_state and self.observe is None:
             raise UsageError("this invariant takes the state, so the scenario needs an observe= as well")
         try:
-            verdict = await _resolved(self.invariant(state) if takes_state else self.invariant())
+            verdict = await (_call(self.invariant, state) if takes_state else _call(self.invariant))
         except AssertionError as error:
             return str(error) or "its assertion failed"
         return None if verdict is None or verdict else f"it returned {verdict!r}"
@@ -98,7 +110,7 @@ ScenarioFunction = Callable[[], Scenario | Awaitable[Scenario]]
 
 
 async def build(function: ScenarioFunction) -> Scenario:
-    scenario = await _resolved(function())
+    scenario = await _call(function)
     if not isinstance(scenario, Scenario):
         raise UsageError(f"the scenario function must return a Scenario, not {scenario!r}")
     return scenario

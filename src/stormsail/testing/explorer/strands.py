@@ -93,6 +93,8 @@ class Strand:
             self.pause(label)
 
     def before_call(self, label: str) -> None:
+        if frames.is_connecting(sys._getframe(1)):
+            return  # An ORM is setting up a new connection, which it does only now and then.
         if self.fresh:
             self.stage.on_call(label)
         else:
