@@ -1,0 +1,161 @@
+"""Judges a trial by the services' databases and journal, the customers' word, and two plain queries.
+
+It calls nothing of the engine's, and reads no run's history.
+"""
+
+import sqlite3
+from collections import Counter, defaultdict
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    run: str
+    step: str
+    undoing: bool
+    attempt: int
+    key: str
+    worker: str
+
+    def __str__(self):
+        return f"{self.run} {'undo ' * self.undoing}{self.step}, attempt {self.attempt}, by {self.worker}"
+
+
+@dataclass
+class Evidence:
+    orders: list
+    told: dict  # For each run, "ok" or the name of the error that its customer got.
+    cancelled: set  # The runs whose customers were told that they had stopped them.
+    journal: list
+    trips: dict  # Each one's state.
+    audit: dict
+    statuses: dict
+    locks: list
+    complaints: list
+
+
+def read_store(url):
+    """Each run's status, and every lock that is held or awaited."""
+    if url.startswith("sqlite"):
+        connection, prefix = sqlite3.connect(url.removeprefix("sqlite:///")), "stormsail_"
+    else:
+        import psycopg
+
+        connection, prefix = psycopg.connect(url), "stormsail."
+    with closing(connection):
+        statuses = dict(connection.execute(f"SELECT id, status FROM {prefix}runs").fetchall())
+        return statuses, connection.execute(f"SELECT key, run FROM {prefix}locks").fetchall()
+
+
+def check(evidence):
+    """Each rule, with what breaks it."""
+    current = _current(evidence.journal)
+    return {
+        "No run lost": list(_lost(evidence)),
+        "No customer misled": list(_misled(evidence)),
+        "Each trip as its runs left it": list(_wrong_states(evidence)),
+        **evidence.audit,
+        "No undo missed": list(_missed_undos(evidence, current)),
+        "No recorded step run again": list(_run_again(evidence.journal, current)),
+        "One key for each step": list(_wrong_keys(evidence.journal)),
+        "No lock held by two": list(_overlaps(evidence.orders, current)),
+        "No lock left behind": [f"{run} has {key}" for key, run in evidence.locks],
+        "No error in a worker or a service": evidence.complaints,
+    }
+
+
+def _current(journal):
+    """Without the requests that a newer attempt, or their own undo, overtook. Those may come at any time."""
+    newest, kept = Counter(), []
+    for request in journal:
+        action = request.run, request.step, request.undoing
+        undone = not request.undoing and newest[request.run, request.step, True]
+        if request.attempt >= newest[action] and not undone:
+            newest[action] = request.attempt
+            kept.append(request)
+    return kept
+
+
+def _by(key, items):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _lost(evidence):
+    for order in evidence.orders:
+        if (status := evidence.statuses.get(order.id, "missing")) not in ("completed", "undone"):
+            yield f"{order.id} is {status}"
+
+
+# What a run may be undone for. Any other error means that a fault of the store or of a worker failed it.
+_REASONS = {
+    *("DeclinedError", "SoldOutError", "NotRefundableError", "NotFoundError", "ConflictError"),
+    *("LockedError", "RunCancelledError", "HTTPStatusError", "CallTimeoutError"),
+}
+
+
+def _misled(evidence):
+    for order in evidence.orders:
+        told, status = evidence.told.get(order.id, "nothing"), evidence.statuses.get(order.id)
+        expected = "completed" if told == "ok" else "undone" if told in _REASONS else "neither"
+        if status != expected:
+            yield f"{order.id} is {status}, and its customer was told {told}"
+        elif order.id in evidence.cancelled and status != "undone":
+            yield f"{order.id} is {status}, though its customer had stopped it"
+
+
+def _wrong_states(evidence):
+    allowed = {(0, 0): (None, "REJECTED"), (1, 0): ("APPROVED",), (1, 1): ("CANCELLED",)}
+    for trip, orders in _by(lambda order: order.trip["id"], evidence.orders).items():
+        done = Counter(order.saga for order in orders if evidence.statuses.get(order.id) == "completed")
+        creates, cancels, state = done["create_trip"], done["cancel_trip"], evidence.trips.get(trip)
+        if state not in allowed.get((creates, cancels), ()):
+            yield f"{trip} is {state}, after {creates} creates and {cancels} cancels completed"
+
+
+_UNDOABLE = ("open_trip", "book_seat", "charge", "mark_cancelled")
+
+
+def _missed_undos(evidence, current):
+    """The last step of an undone run may have been refused. The audit finds it if it had an effect."""
+    for run, requests in _by(lambda request: request.run, current).items():
+        steps = list(dict.fromkeys(request.step for request in requests if not request.undoing))
+        undos = list(dict.fromkeys(request.step for request in requests if request.undoing))
+        due = [step for step in reversed(steps[:-1]) if step in _UNDOABLE]
+        status = evidence.statuses.get(run)
+        if (status == "completed" and undos) or (
+            status == "undone" and undos[len(undos) - len(due) :] != due
+        ):
+            yield f"{run} is {status}, with the steps {steps} and the undos {undos}"
+
+
+def _run_again(journal, current):
+    # Each attempt is written down before it begins, so only an unfenced worker could share another's number.
+    for same in _by(lambda request: request[:4], journal).values():
+        if len(same) > 1:
+            yield f"{same[0]}, and again by {same[1].worker}"
+    # A run's next step proves that the one before it was recorded.
+    for run, requests in _by(lambda request: request.run, current).items():
+        actions = [action for action, _ in groupby(request[1:3] for request in requests)]
+        if len(set(actions)) < len(actions):
+            yield f"{run} went back: {[('undo ' * undoing) + step for step, undoing in actions]}"
+
+
+def _wrong_keys(journal):
+    pairs = {((request.run, request.step), request.key) for request in journal}
+    for side in (0, 1):
+        for subject, count in Counter(pair[side] for pair in pairs).items():
+            if count > 1:
+                yield f"{subject} is paired with {count} others"
+
+
+def _overlaps(orders, current):
+    trip_of = {order.id: order.trip["id"] for order in orders}
+    for trip, requests in _by(lambda request: trip_of[request.run], current).items():
+        turns = [run for run, _ in groupby(request.run for request in requests)]
+        if len(set(turns)) < len(turns):
+            yield f"{trip} was worked on by {', then '.join(turns)}"

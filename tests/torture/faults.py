@@ -1,0 +1,152 @@
+"""The faults. Each strikes a worker that has steps in flight, or the store under it, and says what it hit."""
+
+import asyncio
+import contextlib
+import os
+import random
+import signal
+import sqlite3
+from typing import NamedTuple
+
+from tests.torture.fleet import until
+
+# A pause or a silence lasts until the worker's runs have moved, or for this many leases.
+_LONGEST_ABSENCE = 10
+
+
+class Strike(NamedTuple):
+    fault: str
+    landed: bool
+    steps: int  # In flight as it struck.
+    moved: int  # How many of their runs another worker went on with.
+
+
+class Faults:
+    def __init__(self, settings, fleet, store, server):
+        self._fleet = fleet
+        self._lease = settings.lease
+        self._dice = random.Random(settings.seed)
+        self._file = None if server else store.removeprefix("sqlite:///")
+        self._server = server
+        self._struck = []
+        self._exclusive = asyncio.Lock()
+        self.menu = {"SIGKILL": self.kill, "SIGSTOP past the lease": self.pause, "SIGTERM": self.terminate}
+        if server is None:
+            self.menu |= {"SIGSTOP, in a commit or not": self.freeze, "SQLite locked": self.lock_store}
+        else:
+            self.menu |= {
+                "PostgreSQL crash": self.crash_store,
+                "connections reset": self.reset,
+                "network silent past the lease": self.silence,
+                "commit lost": lambda victim: self.cut_commit(victim, "lost"),
+                "commit delivered late": lambda victim: self.cut_commit(victim, "late"),
+                "commit's reply lost": lambda victim: self.cut_commit(victim, "unanswered"),
+            }
+
+    def may_overlap(self):
+        """Faults overlap, so long as the next leaves a worker to take over, and finds the store in reach."""
+        return not self._exclusive.locked() and len(self._fleet.healthy()) >= 2
+
+    async def strike(self, fault):
+        async with contextlib.AsyncExitStack() as exclusive:
+            await exclusive.enter_async_context(self._exclusive)
+            victim = await self._aim()
+            action = self.menu[fault]
+            if action not in (self.crash_store, self.lock_store, self.freeze):
+                await exclusive.aclose()
+            victim.troubled = True
+            runs = self._runs_on(victim)
+            landed = await action(victim)
+        victim.troubled = victim.doomed
+        self._struck.append((fault, landed is not False and bool(runs), runs, victim))
+
+    async def _aim(self):
+        """A worker with steps in flight. Should the work run out first, the strike counts as a miss."""
+        least = self._dice.randint(2, 6)
+        try:
+            async with asyncio.timeout(self._lease * _LONGEST_ABSENCE):
+                busy = await until(
+                    lambda: [each for each in self._fleet.healthy() if len(each.steps_in_flight) >= least]
+                )
+        except TimeoutError:
+            return await self._fleet.pick()
+        return self._dice.choice(busy)
+
+    def strikes(self):
+        return [
+            Strike(fault, landed, len(runs), self._moved(runs, victim))
+            for fault, landed, runs, victim in self._struck
+        ]
+
+    def _runs_on(self, victim):
+        """Each with the number of requests that it has made so far."""
+        return {run: len(self._fleet.senders[run]) for run in victim.steps_in_flight}
+
+    def _moved(self, runs, victim):
+        senders = self._fleet.senders
+        return sum(any(each is not victim for each in senders[run][made:]) for run, made in runs.items())
+
+    async def _stay_away(self, victim):
+        """Whether the victim lost its runs meanwhile."""
+        runs = self._runs_on(victim)
+        victim.lose_customers()
+        for _ in range(_LONGEST_ABSENCE * 10):
+            await asyncio.sleep(self._lease / 10)
+            if self._moved(runs, victim):
+                return True
+        return False
+
+    async def kill(self, victim):
+        victim.doomed = True
+        victim.process.kill()
+
+    async def terminate(self, victim):
+        victim.doomed = True
+        victim.process.terminate()
+
+    async def pause(self, victim):
+        # A process that stops while it writes to SQLite stops all writers, so nobody could take its runs.
+        with self._locked() if self._file else contextlib.nullcontext():
+            _stop(victim.process)
+        moved = await self._stay_away(victim)
+        victim.process.send_signal(signal.SIGCONT)
+        return moved
+
+    async def freeze(self, victim):
+        _stop(victim.process)
+        victim.lose_customers()
+        await asyncio.sleep(self._lease * 1.5)
+        victim.process.send_signal(signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def _locked(self):
+        with contextlib.closing(sqlite3.connect(self._file, timeout=30, isolation_level=None)) as store:
+            store.execute("BEGIN IMMEDIATE")
+            yield
+
+    async def lock_store(self, victim):
+        with self._locked():
+            await asyncio.sleep(self._lease * 1.5)
+
+    async def crash_store(self, victim):
+        self._server.crash()
+        await asyncio.to_thread(self._server.start)
+
+    async def reset(self, victim):
+        victim.proxy.reset()
+
+    async def silence(self, victim):
+        with victim.proxy.silenced():
+            return await self._stay_away(victim)
+
+    async def cut_commit(self, victim, how):
+        try:
+            await asyncio.wait_for(victim.proxy.cut_commit(how), self._lease * _LONGEST_ABSENCE)
+        except TimeoutError:
+            return False
+        return True
+
+
+def _stop(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)

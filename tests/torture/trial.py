@@ -1,0 +1,111 @@
+"""One trial: customers place their orders with the fleet while the faults strike.
+
+The seed fixes the orders, the services' failures, and which fault comes at which order. The system's
+scheduling does the rest, so no two trials are quite the same.
+"""
+
+import asyncio
+import contextlib
+import random
+from dataclasses import dataclass
+
+from examples.trips.books import Books
+from examples.trips.deployment import database_urls
+from tests.torture.checker import Evidence, read_store
+from tests.torture.faults import Faults
+from tests.torture.fleet import Fleet, UnavailableError, until
+from tests.torture.orders import draw_orders, stock
+from tests.torture.services import Services
+
+CUSTOMERS = 128
+STALLED_SECONDS = 60  # With no answer for this long, the trial ends, and the checker finds what is lost.
+
+
+@dataclass(frozen=True)
+class Settings:
+    size: int = 10_000
+    seed: int = 1
+    rounds: int = 8  # How many times each fault strikes.
+    workers: int = 4
+    lease: float = 1
+    fenced: bool = True
+    only: tuple[str, ...] = ()  # Of the faults.
+
+
+async def run_trial(settings, folder, store, server=None):
+    """The evidence and the strikes. `server` is the store's PostgreSQL, which will be crashed."""
+    orders = draw_orders(settings.size, settings.seed)
+    with Books(*database_urls(folder)) as books:
+        services = Services(books, settings.seed)
+        stock(books, orders)
+        async with asyncio.TaskGroup() as tasks:
+            fleet = Fleet(settings, store, services, folder, tasks)
+            faults = Faults(settings, fleet, store, server)
+            trial = Trial(settings, fleet, faults)
+            keepers = [tasks.create_task(fleet.keep_one_alive()) for _ in range(settings.workers)]
+            with contextlib.suppress(TimeoutError):
+                await trial.conduct(orders, store)
+            for keeper in keepers:
+                keeper.cancel()
+        statuses, locks = read_store(store)
+        evidence = Evidence(
+            orders=orders,
+            told=trial.told,
+            cancelled=trial.cancelled,
+            journal=services.journal,
+            trips=books.states(),
+            audit=books.audit(),
+            statuses=statuses,
+            locks=locks,
+            complaints=fleet.complaints,
+        )
+    return evidence, faults.strikes()
+
+
+class Trial:
+    def __init__(self, settings, fleet, faults):
+        self.told = {}
+        self.cancelled = set()
+        self._settings = settings
+        self._fleet = fleet
+        self._faults = faults
+        self._dice = random.Random(settings.seed)
+        self._counter = asyncio.Semaphore(CUSTOMERS)
+
+    def _schedule(self, size):
+        """The fault that is due at each of some orders. They are evenly spread, and none is near the end."""
+        faults = list(self._settings.only or self._faults.menu) * self._settings.rounds
+        self._dice.shuffle(faults)
+        return {size * number // len(faults): fault for number, fault in enumerate(faults)}
+
+    async def conduct(self, orders, store):
+        schedule = self._schedule(len(orders))
+        async with asyncio.timeout(STALLED_SECONDS) as self._watchdog:
+            await until(lambda: len(self._fleet.healthy()) == self._settings.workers)
+            async with asyncio.TaskGroup() as group:
+                for number, order in enumerate(orders):
+                    if number in schedule:
+                        await until(self._faults.may_overlap)
+                        group.create_task(self._faults.strike(schedule[number]))
+                    await self._counter.acquire()
+                    group.create_task(self._place(order))
+            # An error can reach its customer before the undos have ended.
+            while {"pending", "running", "waiting", "undoing"} & set(read_store(store)[0].values()):
+                await asyncio.sleep(0.1)
+
+    async def _place(self, order):
+        await self._ask("start", *order)
+        # From here on nobody starts it again, so a run that the store forgot would stay lost.
+        if order.withdrawn and await self._ask("cancel", order.id) == ("ok", True):
+            self.cancelled.add(order.id)
+        verdict, error = await self._ask("result", order.id)
+        self.told[order.id] = error or verdict
+        self._watchdog.reschedule(asyncio.get_running_loop().time() + STALLED_SECONDS)
+        self._counter.release()
+
+    async def _ask(self, verb, *arguments):
+        while True:
+            try:
+                return await (await self._fleet.pick()).ask(verb, *arguments)
+            except UnavailableError:
+                await asyncio.sleep(0.05)
