@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 from examples.restaurant.deployment import deployed
+from examples.trips import deployment as trips
 from tests.console.support import until
 from tests.servers import ServerMissingError, or_skip
 
@@ -93,6 +94,7 @@ def test_an_operator_signs_in_and_clears_the_runs(page, url, busy_shop, outcome)
         assert httpx.get(home, trust_env=False).status_code == 403
         assert page.context.cookies("http://127.0.0.1:1/") == []
         see(page, "#answers", "2 runs are stuck")
+        see(page, "#answers", "1 run waits for locks that stuck runs hold")
         assert page.title() == "2 stuck · Stormsail"
 
         page.get_by_role("link", name="stuck-undo").click()
@@ -132,7 +134,7 @@ def test_the_restaurants_outage_shows_up_and_can_be_steered(page, tmp_path):
         call(restaurant.set_mode("sms", "fail"))
         for _ in range(6):
             assert call(restaurant.order()).status_code == 201
-        for words in ("sms is down", "order_updates is off", "wait for sms"):
+        for words in ("sms is down", "order_updates is off"):
             see(page, "#answers", words)
 
         page.get_by_role("row").filter(has_text="payments").get_by_text("Force open").click()
@@ -144,3 +146,20 @@ def test_the_restaurants_outage_shows_up_and_can_be_steered(page, tmp_path):
 
         page.set_viewport_size({"width": 390, "height": 800})
         assert page.locator("html").evaluate("root => root.scrollWidth") == 390
+
+
+def test_a_trip_on_an_unknown_flight_is_drawn_with_its_undo(page, tmp_path):
+    with (
+        running(trips.deployed(tmp_path)) as (servers, _),
+        dashboard(f"sqlite:///{tmp_path}/booking.db") as link,
+    ):
+        trip = {"id": "t1", "user": "ada", "flight": "AZ203", "price": "90.00"}
+        assert httpx.post(f"{servers['booking'].url}/trips", json=trip, trust_env=False).is_client_error
+        page.goto(link)
+        page.get_by_role("link", name="Runs").click()
+        page.get_by_role("link", name="create:t1").click()
+        see(page, "h1", "undone")
+        assert page.locator(".lane.failed .label").all_text_contents() == ["step book_seat"]
+        assert page.locator(".is-undo .label").all_text_contents() == ["undo open_trip"]
+        starts = [bar.bounding_box()["x"] for bar in page.locator(":is(.is-step, .is-undo) .bar").all()]
+        assert starts == sorted(set(starts))

@@ -6,11 +6,13 @@ import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from stormsail import SettingError, UsageError
+from stormsail import Engine, SettingError, UsageError, saga, step
 from stormsail.console.dashboard import Dashboard
 from stormsail.console.dashboard.chart import chart_of
 from stormsail.console.desk import Desk
+from stormsail.console.fleet_desk import FleetDesk
 from tests.console import shop
+from tests.console.support import until
 
 OWN = {"Sec-Fetch-Site": "same-origin"}
 CANCEL = {"do": "cancel", "run": "haggling"}
@@ -111,6 +113,24 @@ async def test_a_dependencys_page_plots_its_calls_and_advises(url, texting):
     text = (await mounted(url).get("dependency?name=texts")).text
     assert re.findall(r'<path class="(\w+)"', text) == ["ok", "failed", "under", "p50", "p99"]
     assert "Bulkhead(24)" in text
+
+
+async def test_the_overview_counts_the_runs_that_an_open_breaker_holds_up(url, texting):
+    @step(via=texting.dependency, patience=600)
+    async def text() -> None: ...
+
+    @saga
+    async def notify() -> None:
+        await text()
+
+    FleetDesk(url).force_open("texts", "on-call")
+    until(lambda: texting.dependency.state == "open")
+    async with Engine(url, sagas=[notify], drain=0.2) as engine:
+        for run in [await engine.start(notify()) for _ in range(2)]:
+            while await run.status() != "waiting":
+                pass
+    words = re.sub("<.*?>", "", (await mounted(url).get("")).text)
+    assert all(fact in words for fact in ("texts is down", "alerts is off", "2 runs wait for texts"))
 
 
 def test_a_day_of_waiting_does_not_hide_the_steps(url, busy_shop):

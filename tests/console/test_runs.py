@@ -33,11 +33,13 @@ def test_runs_are_listed_stuck_first_with_why(stormsail):
     assert runs["haggling"]["reason"] == "waits for signal offer"
     assert runs["in-line"]["reason"].startswith("waits for a lock: 'order:a' is held by run 'stuck-undo'")
     assert runs["declined"]["reason"] == "DeclinedError: over the limit"
-    assert runs["queued"]["reason"] == "waits for a worker"
+    assert runs["queued"]["reason"] == "has yet to begin"
     assert [line.split()[0] for line in stormsail("runs").out.splitlines()] == ["RUN", *EVERY_RUN]
 
 
-def test_filters_narrow_the_list(stormsail):
+@pytest.mark.parametrize("few", [1, 5000], ids=["by_walking", "by_index"])
+def test_filters_narrow_the_list(stormsail, monkeypatch, few):
+    monkeypatch.setattr("stormsail.store.inspection._FEW", few)
     for options, expected in [
         (["--status", "waiting,undone"], ["in-line", "haggling", "declined"]),
         (["--status", "Completed", "--status", "stuck"], ["stuck-step", "stuck-undo", "done"]),
@@ -47,6 +49,7 @@ def test_filters_narrow_the_list(stormsail):
         (["--search", "%"], []),
         (["--search", "d_ne"], []),
         (["--since", "1h"], EVERY_RUN),
+        (["--since", "1h", "--status", "completed,pending"], ["queued", "done"]),
         (["--since", "0s"], []),
     ]:
         assert ids(stormsail("runs", "--json", *options)) == expected, options

@@ -8,7 +8,7 @@ import pytest
 
 from stormsail import Engine, StoreError, saga, step
 from stormsail.console.desk import Desk, run_filter
-from stormsail.store.sqlite.connection import SqliteConnection
+from stormsail.store.sqlite.connection import SqliteConnection, connect
 from tests.servers import free_port
 
 READS = (["runs"], ["show", "x"], ["locks"], ["prune", "--older-than", "1d"], ["cancel", "x"], ["dashboard"])
@@ -62,6 +62,7 @@ def test_a_password_stays_out_of_errors(stormsail, monkeypatch, pattern):
 
 def test_an_action_gives_up_on_a_locked_store(stormsail, busy_shop, tmp_path, monkeypatch):
     monkeypatch.setattr("stormsail.console.desk._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("stormsail.store.sqlite.connection.connect", lambda path, timeout: connect(path))
     with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         db.execute("BEGIN IMMEDIATE")
         assert (stormsail("runs").code, stormsail("cancel", "haggling").code) == (0, 3)
@@ -86,7 +87,7 @@ def test_an_action_whose_commit_is_in_doubt_is_not_repeated(url, busy_shop, monk
 def test_a_bounded_search_goes_on_where_it_paused(url, busy_shop):
     pages, place = [], ""
     while place is not None:
-        page = Desk(url).runs(run_filter(text="done"), 50, place, reach=2)
+        page = Desk(url).runs(run_filter(["completed"], "buy"), 50, place, reach=2)
         pages.append([run.id for run in page.runs])
         place = page.next
     assert pages == [[], [], ["done"], []]
@@ -115,7 +116,7 @@ def test_help_and_lists_load_nothing_heavy(url, busy_shop):
         try:
             main()
         finally:
-            print(*{"asyncio", "rich", "jinja2", "stormsail.sagas"} & sys.modules.keys(), end="|")
+            print(*{"asyncio", "pydantic", "rich", "jinja2", "stormsail.sagas"} & sys.modules.keys(), end="|")
     """
     for arguments in (["--help"], ["runs", "--store", url]):
         done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True)

@@ -85,6 +85,9 @@ class Desk:
             )
         )
 
+    def waiting_behind_stuck(self) -> int:
+        return self._read(inspection.count_behind_stuck)
+
     def held_up(self, dependencies: Iterable[str]) -> tuple[Counter[str], bool]:
         """How many of the newest runs wait for each open breaker, and whether there may be more."""
         wanted = RunFilter(("running", "waiting", "undoing"))

@@ -79,7 +79,7 @@ def _reason(row: ListedRun | RunRow, waits: list[Wait], now: float) -> str:
         if row.cancelled and row.phase == "forward":
             return "cancelled; a worker will undo it"
         if row.status == "pending":
-            return "waits for a worker"
+            return "has yet to begin"
         if any(wait.stuck for wait in waits) and row.status != "waiting":
             return "released by an operator; a worker will take it up"
         if waits:

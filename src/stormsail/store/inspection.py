@@ -16,6 +16,7 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 UNFINISHED = tuple(status for status in STATUSES if status not in FINISHED)
 
 _END = 2**62
+_FEW = 5000
 _SHOWN_IN_LINE = 20
 
 
@@ -85,17 +86,28 @@ def find_runs(
         if len(stuck) > limit:
             return _listed(db, stuck[:limit]), Cursor(True, stuck[limit] + 1)
         before = _END
-    statuses = [status for status in wanted.statuses if status != "stuck"]
+    statuses: list[Status] = [status for status in wanted.statuses if status != "stuck"]
     floor = 0
-    if "completed" in statuses:
+
+    def through_partial_indexes(statuses: list[Status]) -> list[int]:
+        owned = numbers("list_owned", statuses=statuses, before=before) if statuses else []
+        return owned + [
+            n for status in statuses for n in numbers("list_resting", status=status, before=before)
+        ]
+
+    # A walk from the newest run soon fills a page, unless few runs match. An index can tell when that is.
+    if "completed" not in statuses:
+        others = through_partial_indexes(statuses)
+    elif wanted.since and db.run("count_finished_since", since=wanted.since, limit=_FEW)[0][0] < _FEW:
+        others = through_partial_indexes([status for status in statuses if status not in FINISHED])
+        others += numbers("list_finished_since", statuses=statuses, before=before)
+    elif wanted.text and len(ids := db.run("ids_like", text=terms["text"], limit=_FEW)) < _FEW:
+        others = numbers("list_by_ids", ids=[id for (id,) in ids], statuses=statuses, before=before)
+    else:
         if reach is not None:
             floor = max(0, min(before, db.run("newest_number")[0][0] + 1) - reach)
         others = numbers("list_any", statuses=statuses, before=before, floor=floor)
-    else:
-        others = numbers("list_owned", statuses=statuses, before=before) if statuses else []
-        for status in statuses:
-            others += numbers("list_resting", status=status, before=before)
-        others.sort(reverse=True)
+    others.sort(reverse=True)
     room = limit - len(stuck)
     rest = others[room] + 1 if len(others) > room else floor
     return _listed(db, stuck) + _listed(db, others[:room]), Cursor(False, rest) if rest > 1 else None
@@ -123,6 +135,12 @@ def backlog(db: Connection, now: int) -> tuple[int, float]:
 
 def live_workers(db: Connection) -> int:
     count: int = db.run("count_live_workers", now=db.run("now")[0][0])[0][0]
+    return count
+
+
+def count_behind_stuck(db: Connection) -> int:
+    """How many runs wait for a key that a stuck run holds."""
+    count: int = db.run("count_behind_stuck")[0][0]
     return count
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import typer
+import click
 
 from stormsail.console.cli import guards, launch, output, runs, upkeep
 from stormsail.errors import RunNotFoundError, StoreError, StormsailError
@@ -11,19 +11,12 @@ _EPILOG = """Exit codes: 0 done; 1 a run did not complete, or the action does no
 3 the store cannot be used; 4 no such run."""
 
 
-def build() -> typer.Typer:
-    app = typer.Typer(
-        help="See and steer Stormsail's runs, locks, dependencies and features.",
-        epilog=_EPILOG,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    )
-    for command in (*runs.COMMANDS, *guards.COMMANDS, *launch.COMMANDS, *upkeep.COMMANDS):
-        app.command()(command)
-    return app
+_stormsail = click.Group(
+    commands=[*runs.COMMANDS, *guards.COMMANDS, *launch.COMMANDS, *upkeep.COMMANDS],
+    help="See and steer Stormsail's runs, locks, dependencies and features. Start with `status`.",
+    epilog=_EPILOG,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 
 
 def _exit_code(error: StormsailError) -> int:
@@ -36,7 +29,7 @@ def _exit_code(error: StormsailError) -> int:
 
 def main(arguments: list[str] | None = None) -> None:
     try:
-        build()(arguments, prog_name="stormsail")
+        _stormsail.main(arguments, prog_name="stormsail")
     except StormsailError as error:
         output.complain(error)
         raise SystemExit(_exit_code(error)) from None

@@ -1,19 +1,19 @@
 """Commands that read and steer the fleet's dependencies and features."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from stormsail import clock
-from stormsail.console.cli import output
-from stormsail.console.cli.options import DEFAULT_STORE, AsJson, Fleet, Operator, Store, desk_at, sender
+from stormsail.console.cli import options, output
+from stormsail.console.cli.options import desk_at, sender
 from stormsail.console.cli.output import State
 from stormsail.console.wording import counted, duration, relative
 
 if TYPE_CHECKING:
     from stormsail.console.fleet_desk import FleetDesk
 
-Name = Annotated[str, typer.Argument(metavar="DEPENDENCY", help="The dependency's name.")]
+_name = click.argument("name", metavar="DEPENDENCY")
 
 _NOBODY = "No live worker reports any. Workers join with stormsail.fleet.share(url); see also --fleet."
 
@@ -24,7 +24,11 @@ def _fleet_at(fleet: str | None, store: str) -> "FleetDesk":
     return FleetDesk(fleet or store)
 
 
-def status(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@options.as_json
+@options.store
+@options.fleet
+def status(as_json: bool, store: str, fleet: str | None) -> None:
     """Say what is down, what it affects, and what is stuck."""
     desk, load = _fleet_at(fleet, store), desk_at(store).workload()
     known = desk.dependencies()
@@ -45,7 +49,11 @@ def status(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet =
     output.say("Workers: ", f"{load.workers}{late if load.backlog else ''}")
 
 
-def dependencies(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@options.as_json
+@options.store
+@options.fleet
+def dependencies(as_json: bool, store: str, fleet: str | None) -> None:
     """List the fleet's dependencies, and their last minute."""
     from stormsail.console.fleet_desk import explain, last_minute
 
@@ -74,19 +82,32 @@ def dependencies(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: F
         )
 
 
-def force_open(
-    name: Name, operator: Operator = None, store: Store = DEFAULT_STORE, fleet: Fleet = None
-) -> None:
+@click.command()
+@_name
+@options.operator
+@options.store
+@options.fleet
+def force_open(name: str, operator: str | None, store: str, fleet: str | None) -> None:
     """Hold a breaker open in every worker."""
     output.say(_fleet_at(fleet, store).force_open(name, sender(operator)))
 
 
-def release(name: Name, operator: Operator = None, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@_name
+@options.operator
+@options.store
+@options.fleet
+def release(name: str, operator: str | None, store: str, fleet: str | None) -> None:
     """Close a breaker, whatever opened it."""
     output.say(_fleet_at(fleet, store).release(name, sender(operator)))
 
 
-def advise(name: Name, as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@_name
+@options.as_json
+@options.store
+@options.fleet
+def advise(name: str, as_json: bool, store: str, fleet: str | None) -> None:
     """Work out a bulkhead size and a timeout."""
     from stormsail.console.advice import advise
 
@@ -109,7 +130,11 @@ def advise(name: Name, as_json: AsJson = False, store: Store = DEFAULT_STORE, fl
             output.say(" ", line)
 
 
-def features(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@options.as_json
+@options.store
+@options.fleet
+def features(as_json: bool, store: str, fleet: str | None) -> None:
     """List features, and why any is off."""
     views = _fleet_at(fleet, store).features()
     if as_json:
@@ -126,18 +151,22 @@ def features(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet
         )
 
 
-def switch(
-    feature: Annotated[str, typer.Argument(help="The feature's name.")],
-    position: Annotated[str, typer.Argument(metavar="on|off", help="On, it still needs its dependencies.")],
-    operator: Operator = None,
-    store: Store = DEFAULT_STORE,
-    fleet: Fleet = None,
-) -> None:
+@click.command()
+@click.argument("feature")
+@click.argument("position", metavar="on|off")
+@options.operator
+@options.store
+@options.fleet
+def switch(feature: str, position: str, operator: str | None, store: str, fleet: str | None) -> None:
     """Switch a feature off, or back on, in every worker."""
     output.say(_fleet_at(fleet, store).switch(feature, position.lower(), sender(operator)))
 
 
-def actions(as_json: AsJson = False, store: Store = DEFAULT_STORE, fleet: Fleet = None) -> None:
+@click.command()
+@options.as_json
+@options.store
+@options.fleet
+def actions(as_json: bool, store: str, fleet: str | None) -> None:
     """List who did what to breakers and features."""
     views, now = _fleet_at(fleet, store).actions(), clock.active.wall()
     if as_json:

@@ -4,12 +4,12 @@ import os
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
-from stormsail.console.cli import output
-from stormsail.console.cli.options import DEFAULT_STORE, STORE_VARIABLE, AsJson
+from stormsail.console.cli import options, output
+from stormsail.console.cli.options import DEFAULT_STORE, STORE_VARIABLE
 from stormsail.console.cli.output import State
 from stormsail.console.errors import InputError
 from stormsail.console.wording import counted, parse_duration
@@ -20,28 +20,38 @@ if TYPE_CHECKING:
     from stormsail.sagas import Engine, Saga
 
 # Never from the environment: a stray variable must not part an engine from the rest of its application.
-OtherStore = Annotated[str | None, typer.Option(metavar="URL", help="Use this store, not the engine's own.")]
+_other_store = click.option("--store", metavar="URL", help="Use this store, not the engine's own.")
 
 
+@click.command()
+@click.argument("saga", metavar="MODULE:NAME")
+@click.argument("arguments", metavar="[JSON]", required=False)
+@click.option(
+    "--lines", type=Path, metavar="FILE", help="One run for each line of JSON; - is standard input."
+)
+@click.option("--id", help="The run's id. It may hold {line} or an argument, as in trip-{trip.id}.")
+@click.option("--engine", metavar="MODULE:NAME", help="By default, the one in the saga's module.")
+@click.option("--detach", is_flag=True, help="Only store the runs, for workers.")
+@click.option(
+    "--concurrency", default=16, type=click.IntRange(1), metavar="N", help="Lines in flight at once."
+)
+@options.as_json
+@_other_store
 def run(
-    saga: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="The saga or task.")],
-    arguments: Annotated[str | None, typer.Argument(metavar="[JSON]", help="Its arguments, by name.")] = None,
-    lines: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="One run for each line of JSON; - is standard input.")
-    ] = None,
-    id: Annotated[
-        str | None,
-        typer.Option(help="The run's id. It may hold {line} or an argument, as in trip-{trip.id}."),
-    ] = None,
-    engine: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="By default, the one in the saga's module.")
-    ] = None,
-    detach: Annotated[bool, typer.Option("--detach", help="Only store the runs, for workers.")] = False,
-    concurrency: Annotated[int, typer.Option(min=1, metavar="N", help="Lines in flight at once.")] = 16,
-    as_json: AsJson = False,
-    store: OtherStore = None,
+    saga: str,
+    arguments: str | None,
+    lines: Path | None,
+    id: str | None,
+    engine: str | None,
+    detach: bool,
+    concurrency: int,
+    as_json: bool,
+    store: str | None,
 ) -> None:
-    """Run a saga, once or for each line of a file."""
+    """Run a saga, once or for each line of a file.
+
+    The JSON is an object of its arguments, by name.
+    """
     from stormsail.console import calls, loading
 
     definition, engines = loading.load_saga(saga)
@@ -62,7 +72,7 @@ def run(
         output.note(again)
     if not _carry_out(chosen, orders, concurrency, detach, as_json, batch=lines is not None):
         output.note(f"Interrupted. Runs that had started are in the store. {again}")
-        raise typer.Exit(130)
+        raise SystemExit(130)
 
 
 def _read_lines(saga: "Saga[..., Any]", file: Path, id_pattern: str) -> "list[Order]":
@@ -78,7 +88,7 @@ def _read_lines(saga: "Saga[..., Any]", file: Path, id_pattern: str) -> "list[Or
         for fault in faults.exceptions:
             output.complain(f"{file}, {fault}")
         output.note(faults.message)
-        raise typer.Exit(2) from None
+        raise SystemExit(2) from None
 
 
 def _choose(
@@ -130,7 +140,7 @@ def _carry_out(
     if batch:
         output.note(_tally(statuses))
     if finished and statuses.keys() - {"completed", "accepted"}:
-        raise typer.Exit(1)
+        raise SystemExit(1)
     return finished
 
 
@@ -152,12 +162,12 @@ def _say_stopping() -> None:
     output.note("Stopping: runs go on until they end or must wait. Signal again to hand them over at once.")
 
 
-def worker(
-    engine: Annotated[str, typer.Argument(metavar="MODULE:NAME", help="The engine, async or blocking.")],
-    concurrency: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs loaded at once.")] = None,
-    drain: Annotated[str | None, typer.Option(metavar="TIME", help="How long to drain, such as 25s.")] = None,
-    store: OtherStore = None,
-) -> None:
+@click.command()
+@click.argument("engine", metavar="MODULE:NAME")
+@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Runs loaded at once.")
+@click.option("--drain", metavar="TIME", help="How long to drain, such as 25s.")
+@_other_store
+def worker(engine: str, concurrency: int | None, drain: str | None, store: str | None) -> None:
     """Execute an engine's runs until SIGTERM or Ctrl-C."""
     import asyncio
     import logging

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import getpass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 if TYPE_CHECKING:
     from stormsail.console.desk import Desk
@@ -13,22 +13,35 @@ if TYPE_CHECKING:
 STORE_VARIABLE = "STORMSAIL_STORE"
 DEFAULT_STORE = "sqlite:///stormsail.db"
 
-Store = Annotated[str, typer.Option(envvar=STORE_VARIABLE, metavar="URL", help="The store's URL.")]
-Fleet = Annotated[
-    str | None,
-    typer.Option(
-        envvar="STORMSAIL_FLEET", metavar="URL", help="Where guards are shared, if not in the store."
-    ),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
-Limit = Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="List at most this many.")]
-Operator = Annotated[
-    str | None,
-    typer.Option(
-        "--as", envvar="STORMSAIL_OPERATOR", metavar="NAME", help="Who to record. By default, your login."
-    ),
-]
+store = click.option(
+    "--store",
+    default=DEFAULT_STORE,
+    envvar=STORE_VARIABLE,
+    show_envvar=True,
+    show_default=True,
+    metavar="URL",
+    help="The store's URL.",
+)
+fleet = click.option(
+    "--fleet",
+    envvar="STORMSAIL_FLEET",
+    show_envvar=True,
+    metavar="URL",
+    help="Where guards are shared, if not in the store.",
+)
+operator = click.option(
+    "--as",
+    "operator",
+    envvar="STORMSAIL_OPERATOR",
+    show_envvar=True,
+    metavar="NAME",
+    help="Who to record. By default, your login.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit = click.option(
+    "--limit", default=50, type=click.IntRange(1, 1_000_000), metavar="N", help="List at most this many."
+)
+run = click.argument("run")
 
 
 def desk_at(url: str) -> Desk:

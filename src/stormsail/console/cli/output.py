@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import typer
+import click
 
 from stormsail.console.wording import escaped, safe, shortened
 
@@ -34,27 +34,27 @@ class State(NamedTuple):
 
 def _styled(part: object, text: str) -> str:
     return (
-        typer.style(text, fg=_COLOUR_OF.get(part.word.partition(" ")[0])) if isinstance(part, State) else text
+        click.style(text, fg=_COLOUR_OF.get(part.word.partition(" ")[0])) if isinstance(part, State) else text
     )
 
 
 def say(*parts: object) -> None:
-    typer.echo(" ".join(_styled(part, safe(part)) for part in parts))
+    click.echo(" ".join(_styled(part, safe(part)) for part in parts))
 
 
 def note(text: object) -> None:
     """For the person, and not for a pipe."""
-    typer.echo(safe(text), err=True)
+    click.echo(safe(text), err=True)
 
 
 def complain(error: object) -> None:
-    typer.echo(f"{typer.style('Error:', fg='red')} {safe(error)}", err=True)
+    click.echo(f"{click.style('Error:', fg='red')} {safe(error)}", err=True)
 
 
 def json(content: object) -> None:
     import msgspec
 
-    typer.echo(escaped(msgspec.json.encode(content).decode()).encode())
+    click.echo(escaped(msgspec.json.encode(content).decode()).encode())
 
 
 @contextlib.contextmanager
@@ -95,4 +95,4 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, whole: b
         ]
         parts.append(_styled(last, shortened(last_text, room) if cut else last_text))
         lines.append("  ".join(parts).rstrip())
-    typer.echo("\n".join([typer.style(lines[0], bold=True), *lines[1:]]))
+    click.echo("\n".join([click.style(lines[0], bold=True), *lines[1:]]))

@@ -1,22 +1,14 @@
 """Commands that read and steer runs and locks."""
 
 import shlex
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from stormsail import clock
-from stormsail.console.cli import output
-from stormsail.console.cli.options import (
-    DEFAULT_STORE,
-    AsJson,
-    Limit,
-    Operator,
-    RunId,
-    Store,
-    desk_at,
-    sender,
-)
+from stormsail.console.cli import options, output
+from stormsail.console.cli.options import desk_at, sender
 from stormsail.console.cli.output import State
 from stormsail.console.errors import InputError
 from stormsail.console.wording import counted, duration, parse_duration, relative
@@ -26,31 +18,38 @@ if TYPE_CHECKING:
     from stormsail.console.views import RunView
     from stormsail.store.inspection import Claim, LockLine, RunFilter
 
-SagaName = Annotated[str, typer.Option("--saga", metavar="NAME", help="Only runs of this saga or task.")]
-Search = Annotated[str, typer.Option(metavar="TEXT", help="Part of the id, or of why the run is stuck.")]
-Since = Annotated[str, typer.Option(metavar="AGE", help="Only runs started within 15m, 12h, 7d...")]
+_saga = click.option("--saga", default="", metavar="NAME", help="Only runs of this saga or task.")
+_search = click.option("--search", default="", metavar="TEXT", help="Part of the id, or of why it is stuck.")
+_since = click.option("--since", default="", metavar="AGE", help="Only runs started within 15m, 12h, 7d...")
 
 
-def _filter(statuses: list[str], saga: str, search: str, since: str) -> "RunFilter":
+def _filter(statuses: Iterable[str], saga: str, search: str, since: str) -> "RunFilter":
     from stormsail.console.desk import run_filter
 
     return run_filter(statuses, saga, search, parse_duration(since, "--since") if since else None)
 
 
+@click.command()
+@click.option("--status", multiple=True, metavar="A,B", help="Only these statuses, such as stuck,undoing.")
+@_saga
+@_search
+@_since
+@options.limit
+@click.option("--after", default="", metavar="PLACE", help="Go on from an earlier list's end.")
+@options.as_json
+@options.store
 def runs(
-    status: Annotated[
-        list[str] | None, typer.Option(metavar="A,B", help="Only these statuses, such as stuck,undoing.")
-    ] = None,
-    saga: SagaName = "",
-    search: Search = "",
-    since: Since = "",
-    limit: Limit = 50,
-    after: Annotated[str, typer.Option(metavar="PLACE", help="Go on from an earlier list's end.")] = "",
-    as_json: AsJson = False,
-    store: Store = DEFAULT_STORE,
+    status: tuple[str, ...],
+    saga: str,
+    search: str,
+    since: str,
+    limit: int,
+    after: str,
+    as_json: bool,
+    store: str,
 ) -> None:
     """List runs: the stuck ones, then the newest."""
-    page = desk_at(store).runs(_filter(status or [], saga, search, since), limit, after)
+    page = desk_at(store).runs(_filter(status, saga, search, since), limit, after)
     if as_json:
         output.json(page)
         return
@@ -70,7 +69,11 @@ def print_runs(listed: "list[RunView]") -> None:
     )
 
 
-def show(run: RunId, as_json: AsJson = False, store: Store = DEFAULT_STORE) -> None:
+@click.command()
+@options.run
+@options.as_json
+@options.store
+def show(run: str, as_json: bool, store: str) -> None:
     """Show a run's timeline, locks and what it waits for."""
     detail = desk_at(store).run(run)
     if as_json:
@@ -116,12 +119,12 @@ def _print_summary(detail: "RunDetail") -> None:
             output.say(f"  {label + ':':<13}", fact)
 
 
-def locks(
-    search: Annotated[str, typer.Option(metavar="TEXT", help="Part of the key.")] = "",
-    limit: Limit = 50,
-    as_json: AsJson = False,
-    store: Store = DEFAULT_STORE,
-) -> None:
+@click.command()
+@click.option("--search", default="", metavar="TEXT", help="Part of the key.")
+@options.limit
+@options.as_json
+@options.store
+def locks(search: str, limit: int, as_json: bool, store: str) -> None:
     """List locks, with their holders and waiters."""
     found = desk_at(store).locks(search, limit + 1)
     if as_json:
@@ -145,31 +148,37 @@ def _print_locks(lines: "list[LockLine]") -> None:
     )
 
 
-def cancel(run: RunId, operator: Operator = None, store: Store = DEFAULT_STORE) -> None:
+@click.command()
+@options.run
+@options.operator
+@options.store
+def cancel(run: str, operator: str | None, store: str) -> None:
     """Stop a run before its pivot, and undo its steps."""
     output.say(desk_at(store).cancel(run, sender(operator)))
 
 
-def signal(
-    run: RunId,
-    name: Annotated[str, typer.Argument(help="The name that the saga gave to receive().")],
-    value: Annotated[str, typer.Argument(help="Its value, as JSON.")] = "null",
-    id: Annotated[str | None, typer.Option(help="A signal with this id is sent only once.")] = None,
-    operator: Operator = None,
-    store: Store = DEFAULT_STORE,
-) -> None:
-    """Send a signal to a run."""
+@click.command()
+@options.run
+@click.argument("name")
+@click.argument("value", default="null")
+@click.option("--id", help="A signal with this id is sent only once.")
+@options.operator
+@options.store
+def signal(run: str, name: str, value: str, id: str | None, operator: str | None, store: str) -> None:
+    """Send a signal to a run. Its VALUE is JSON."""
     output.say(desk_at(store).signal(run, name, value, id, sender(operator)))
 
 
+@click.command()
+@click.argument("run", metavar="[RUN]", required=False)
+@click.option("--all", "every", is_flag=True, help="Every stuck run that matches.")
+@_saga
+@_search
+@_since
+@options.operator
+@options.store
 def retry(
-    run: Annotated[str | None, typer.Argument(metavar="[RUN]", help="The stuck run's id.")] = None,
-    every: Annotated[bool, typer.Option("--all", help="Every stuck run that matches.")] = False,
-    saga: SagaName = "",
-    search: Search = "",
-    since: Since = "",
-    operator: Operator = None,
-    store: Store = DEFAULT_STORE,
+    run: str | None, every: bool, saga: str, search: str, since: str, operator: str | None, store: str
 ) -> None:
     """Let a stuck run, or all that match, try again."""
     if run is not None and not (every or saga or search or since):
@@ -181,12 +190,12 @@ def retry(
         raise InputError("give either one run's id, or --all with any of --saga, --search and --since")
 
 
-def settle(
-    run: RunId,
-    result: Annotated[str, typer.Option(metavar="JSON", help="What the step would have returned.")] = "null",
-    operator: Operator = None,
-    store: Store = DEFAULT_STORE,
-) -> None:
+@click.command()
+@options.run
+@click.option("--result", default="null", metavar="JSON", help="What the step would have returned.")
+@options.operator
+@options.store
+def settle(run: str, result: str, operator: str | None, store: str) -> None:
     """Take a stuck run's failed step as done by hand."""
     output.say(desk_at(store).settle(run, result, None, sender(operator)))
 

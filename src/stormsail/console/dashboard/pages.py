@@ -22,7 +22,7 @@ Fields = Mapping[str, str]
 _ROWS = 50
 _STUCK_AT_A_GLANCE = 5
 _DEPENDENCIES_PLOTTED = 60
-_LATE_SECONDS = 30
+_LATE_SECONDS = 10
 # A search comes back after this many completed runs, and offers to go on.
 _REACH = 250_000
 
@@ -74,6 +74,8 @@ class Pages:
                 "plotted": [(view, plots_of(view, window)) for view in shown],
                 "window": window,
                 "features": features,
+                "at_risk": [f for f in features if f.available and any(v.name in f.needs for v in down)],
+                "blocked": self._desk.waiting_behind_stuck() if stuck else 0,
                 "held_up": held_up,
                 "more_held_up": more_held_up,
                 "actions": actions[:3],

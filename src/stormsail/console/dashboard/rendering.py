@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -26,6 +27,11 @@ def _finalize(value: object) -> object:
     return value if isinstance(value, Markup) else wording.safe("" if value is None else value)
 
 
+def _brief(run_id: str) -> str:
+    """Generated ids begin alike, so their ends tell them apart."""
+    return f"{run_id[:4]}…{run_id[-8:]}" if re.fullmatch("[0-9a-f]{32}", run_id) else run_id
+
+
 def _ago(moment: datetime | float) -> str:
     return wording.relative(
         moment.timestamp() if isinstance(moment, datetime) else moment, clock.active.wall()
@@ -46,6 +52,7 @@ def _templates() -> jinja2.Environment:
     templates.globals.update(link=link, explain=explain, last_minute=last_minute)
     templates.filters.update(
         ago=_ago,
+        brief=_brief,
         counted=wording.counted,
         duration=wording.duration,
         shortened=wording.shortened,

@@ -8,14 +8,15 @@ SELECT coalesce(max(number), 0) FROM stormsail.runs;
 SELECT number FROM stormsail.runs
 WHERE number < :before AND number >= :floor
   AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!' OR lower(problem) LIKE lower(:text) ESCAPE '!')
+  AND (:text = '' OR id LIKE :text ESCAPE '!')
   AND status IN (:statuses)
 ORDER BY number DESC LIMIT :limit;
 
 -- name: list_resting
 -- A range, since on equality a planner may choose to walk the whole table by number.
 SELECT number FROM stormsail.runs
-WHERE owner IS NULL AND status <> 'completed' AND (status, number) < (:status, :before) AND status >= :status
+WHERE owner IS NULL AND status <> 'completed'
+  AND status BETWEEN :status AND :status AND (status, number) < (:status, :before)
   AND (:saga = '' OR saga = :saga) AND created_at >= :since
   AND (:text = '' OR id LIKE :text ESCAPE '!' OR lower(problem) LIKE lower(:text) ESCAPE '!')
 ORDER BY status DESC, number DESC LIMIT :limit;
@@ -25,7 +26,32 @@ ORDER BY status DESC, number DESC LIMIT :limit;
 SELECT number FROM stormsail.runs
 WHERE owner > '' AND number + 0 < :before
   AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!' OR lower(problem) LIKE lower(:text) ESCAPE '!')
+  AND (:text = '' OR id LIKE :text ESCAPE '!')
+  AND status IN (:statuses)
+ORDER BY number + 0 DESC LIMIT :limit;
+
+-- name: count_finished_since
+SELECT count(*) FROM (
+    SELECT 1 FROM stormsail.runs WHERE status IN ('completed', 'undone') AND updated_at >= :since
+    ORDER BY updated_at LIMIT :limit
+) AS some_of_them;
+
+-- name: list_finished_since
+SELECT number FROM stormsail.runs
+WHERE status IN ('completed', 'undone') AND updated_at >= :since AND number + 0 < :before
+  AND (:saga = '' OR saga = :saga) AND created_at >= :since
+  AND (:text = '' OR id LIKE :text ESCAPE '!')
+  AND status || '' IN (:statuses)
+ORDER BY number + 0 DESC LIMIT :limit;
+
+-- name: ids_like
+-- The index of ids is much smaller than the table.
+SELECT id FROM stormsail.runs WHERE id LIKE :text ESCAPE '!' ORDER BY id LIMIT :limit;
+
+-- name: list_by_ids
+SELECT number FROM stormsail.runs
+WHERE id IN (:ids) AND number + 0 < :before
+  AND (:saga = '' OR saga = :saga) AND created_at >= :since
   AND status IN (:statuses)
 ORDER BY number + 0 DESC LIMIT :limit;
 
@@ -53,6 +79,14 @@ SELECT count(*) FROM stormsail.workers WHERE expires_at > :now;
 -- name: awaited_keys
 SELECT key FROM stormsail.locks WHERE ticket > 0 AND key LIKE :text ESCAPE '!'
 GROUP BY key ORDER BY count(*) DESC, key LIMIT :limit;
+
+-- name: count_behind_stuck
+SELECT count(DISTINCT run) FROM stormsail.locks
+WHERE ticket > 0 AND key IN (
+    SELECT key FROM stormsail.locks WHERE ticket = 0 AND run IN (
+        SELECT id FROM stormsail.runs WHERE owner IS NULL AND status <> 'completed' AND status = 'stuck'
+    )
+);
 
 -- name: held_keys
 SELECT DISTINCT key FROM stormsail.locks WHERE key LIKE :text ESCAPE '!' ORDER BY key LIMIT :limit;

@@ -2,6 +2,7 @@
 "use strict";
 
 const REFRESH_MS = 2000;
+const AIMING_MS = 4000;
 const PATIENCE_MS = 15000;
 const toast = document.getElementById("toast");
 const stale = document.getElementById("stale");
@@ -9,6 +10,7 @@ const drawn = new Map([...document.querySelectorAll("[data-live]")].map((part) =
 let freshAt = new Date();
 let newestLook = 0;
 let pressing = false;
+let pointedAt = 0;
 let toastTimer;
 
 async function load(url, options) {
@@ -24,7 +26,8 @@ function inUse(part) {
   const selection = getSelection();
   return (
     pressing ||
-    part.querySelector("details[open], form:hover") ||
+    part.querySelector("details[open]") ||
+    (Date.now() - pointedAt < AIMING_MS && part.querySelector("form:hover, td a:hover")) ||
     (!selection.isCollapsed && selection.containsNode(part, true))
   );
 }
@@ -83,6 +86,7 @@ document.addEventListener("submit", async (event) => {
     answer = { ok: false, notice: "No answer came, so the action may or may not have been taken." };
   }
   if (answer.ok) await refresh(true);
+  pointedAt = 0;
   form.inert = false;
   toast.textContent = answer.notice;
   toast.className = answer.ok ? "toast" : "toast failed";
@@ -90,6 +94,7 @@ document.addEventListener("submit", async (event) => {
   toastTimer = setTimeout(() => (toast.textContent = ""), answer.ok ? 6000 : 20000);
 });
 
+document.addEventListener("pointermove", () => (pointedAt = Date.now()));
 document.addEventListener("pointerdown", (event) => (pressing = event.button === 0));
 for (const end of ["pointerup", "pointercancel", "contextmenu"]) {
   document.addEventListener(end, () => (pressing = false));
