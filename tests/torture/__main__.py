@@ -56,6 +56,7 @@ def report(evidence, strikes):
 async def torture(settings, store):
     print(f"{settings.size:,} sagas, {settings.workers} workers, {store}, seed {settings.seed}", flush=True)
     folder, began = Path(tempfile.mkdtemp(prefix="stormsail-torture-")), time.monotonic()
+    print(f"Its files are in {folder}, and stay there unless it passes.", flush=True)
     with run_postgres(fsync=True) if store == "postgresql" else contextlib.nullcontext() as server:
         url = server.url if server else f"sqlite:///{folder / 'runs.db'}"
         evidence, strikes = await run_trial(settings, folder, url, server)
@@ -65,7 +66,7 @@ async def torture(settings, store):
         print(f"\nPassed in {time.monotonic() - began:.0f} s\n", flush=True)
     else:
         (folder / "journal.txt").write_text("".join(f"{request}\n" for request in evidence.journal))
-        print(f"\nFailed. The journal, the workers' logs and the services' files are in {folder}\n")
+        print(f"\nFailed. See journal.txt and the workers' logs in {folder}\n")
     return passed
 
 

@@ -1,0 +1,116 @@
+"""Changing a saga while its runs are in flight, with old and new workers on one store."""
+
+import asyncio
+
+import pytest
+
+from stormsail import RunConflictError, RunStuckError, publish, receive, saga, step
+from tests.sagas.support import quiet
+
+
+def version(name, *steps):
+    """It waits for a signal after each step, so that a test can choose which worker goes on."""
+
+    @saga(name=name)
+    async def trip() -> list[str]:
+        done = []
+        for one in steps:
+            done.append(await one())
+            await publish(f"done {len(done)}", True)
+            await receive("go")
+        return done
+
+    return trip
+
+
+async def finish(run, signals):
+    for _ in range(signals):
+        await run.send("go")
+    return await run.result()
+
+
+async def test_old_runs_keep_their_definition_while_new_ones_take_another_name(open_engine, journal):
+    book, charge, screen = journal.step("book"), journal.step("charge"), journal.step("screen")
+    first, second = version("trip", book, charge), version("trip_v2", screen, charge, book)
+    old = await open_engine(first)
+    early = [(await old.start(first())).id for _ in range(6)]
+    await asyncio.gather(*(old.get(each).published("done 1") for each in early))
+
+    web = await open_engine(first, second, work=False)
+    later = await web.start(second())
+    assert await finish(web.get(early[0]), 2) == ["BOOK", "CHARGE"]
+    assert await later.status() == "pending"  # The old worker has been to the queue since, and left it.
+
+    await open_engine(first, second)
+    during = await old.start(first())
+    assert (
+        await asyncio.gather(*(finish(web.get(each), 2) for each in early[1:4])) == [["BOOK", "CHARGE"]] * 3
+    )
+    await old.close()
+    for each in (*early[4:], during.id):
+        assert await finish(web.get(each), 2) == ["BOOK", "CHARGE"]
+    assert await finish(later, 3) == ["SCREEN", "CHARGE", "BOOK"]
+
+
+async def test_an_id_from_before_the_roll_out_still_names_the_old_run(open_engine, journal):
+    first, second = version("trip", journal.step("a")), version("trip_v2", journal.step("b"))
+    engine = await open_engine(first, second)
+    await engine.start(first(), id="t")
+    with pytest.raises(RunConflictError):
+        await engine.start(second(), id="t")
+    assert await finish(await engine.start(first(), id="t"), 1) == ["A"]
+
+
+async def take_turns(open_engine, *versions):
+    """Leaves the run "t" waiting, after a worker with each version has done one step of it."""
+    for number, trip in enumerate(versions, 1):
+        engine = await open_engine(trip)
+        await (engine.get("t").send("go") if number > 1 else engine.start(trip(), id="t"))
+        await engine.get("t").published(f"done {number}")
+        await quiet(engine)
+        await engine.close()
+
+
+async def test_a_run_can_move_back_and_forth_across_edits_that_are_safe_in_place(open_engine):
+    @step
+    async def book() -> str:
+        return "old"
+
+    @step(name="book", patience=5)
+    async def reserve() -> str:
+        return "new"
+
+    @reserve.undo
+    async def release(result): ...
+
+    old, new = version("trip", *[book] * 4), version("trip", *[reserve] * 4)
+    await take_turns(open_engine, old, new, old)
+    assert await finish((await open_engine(new)).get("t"), 2) == ["old", "new", "old", "new"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"), [("last step", "'added' is in the history"), ("parameter", "other arguments")]
+)
+async def test_an_addition_is_stuck_on_an_old_worker_until_a_new_one_resumes_it(open_engine, edit, problem):
+    @step
+    async def a() -> str:
+        return "old"
+
+    @step(name="a")
+    async def wider(note: str = "new") -> str:
+        return note
+
+    @step
+    async def added() -> str:
+        return "new"
+
+    before, after = {"last step": ([a], [a, added]), "parameter": ([a, a], [wider, wider])}[edit]
+    old, new = version("trip", *before), version("trip", *after)
+    await take_turns(open_engine, old, new)
+    behind = await open_engine(old)
+    with pytest.raises(RunStuckError, match=problem):
+        await finish(behind.get("t"), 1)
+    await behind.close()
+    run = (await open_engine(new)).get("t")
+    assert await run.resume()
+    assert await run.result() == ["old", "new"]
