@@ -192,8 +192,9 @@ class Dependency:
     def expect_requests(self) -> None:
         """For a client's adapter: from now on, every guarded function tells the requests inside it."""
         with self._lock:
-            self._has_client = True
-            self._rebuild()
+            if not self._has_client:
+                self._has_client = True
+                self._rebuild()
 
     def _update_meters(self) -> None:
         new = {}
@@ -213,6 +214,7 @@ class Dependency:
         self._parts.configure(self._settings)
         meters = tuple(self._meters.values())
         gate = Gate(self.name, self._settings, self._parts, meters, self._interceptor, self._shared)
+        gate.has_client = self._has_client
         gate.breaker_only &= not self._has_client
         self._gate = gate
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _OK, _REFUSED = Outcome.OK, Outcome.REFUSED
+_saga_body = context.saga_body.get
 _deadline = deadlines.current.get
 _enclosing = enclosing.current.get
 
@@ -47,13 +48,13 @@ class Attempt:
         "timeout",
     )
 
-    def __init__(self, gate: Gate, ticket: Phase, timeout: float | None) -> None:
+    def __init__(self, gate: Gate, ticket: Phase, started: float, timeout: float | None) -> None:
         self._open = [True]
         self.gate = gate
         self.ticket = ticket
         self.kept_open = False
         self.keeps_slot = False  # Something still running will call `gate.release`.
-        self.started = clock.active.monotonic()
+        self.started = started
         self._answer: tuple[Outcome, float] | None = None
         self.timeout = timeout
         self.cut = False
@@ -154,7 +155,7 @@ class Exchange(Generic[R]):
         return self._run(dependency, ON_LOOP)
 
     async def _run(self, dependency: Dependency, waits: Waits) -> R:
-        if context.saga_body.get() is not None:
+        if _saga_body() is not None:
             raise called_in_saga_body(f"a call to {dependency.name}")
         failures = 0
         failure: Any = None
@@ -163,15 +164,18 @@ class Exchange(Generic[R]):
         try:
             while True:
                 gate = dependency._gate
-                if self.joins_enclosing and _enclosing() is not None:
+                if _enclosing() is not None and self.joins_enclosing:
                     gate = enclosing.gate_inside(gate)
+                started = clock.active.monotonic()
                 try:
-                    ticket = gate.admit(clock.active.monotonic(), not failures)
-                    ticket = ticket or await gate.queue(waits, not failures)
+                    ticket = gate.admit(started, not failures)
+                    if ticket is None:
+                        ticket = await gate.queue(waits, not failures)
+                        started = clock.active.monotonic()
                 except UnavailableError as rejection:
                     failure = failure if failures else rejection
                     break
-                attempt = Attempt(gate, ticket, gate.timeout or self.default_timeout)
+                attempt = Attempt(gate, ticket, started, gate.timeout or self.default_timeout)
                 try:
                     if held:
                         await self._discard(held.pop(), waits)

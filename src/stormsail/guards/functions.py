@@ -10,7 +10,6 @@ from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
-from sys import modules
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +27,6 @@ if TYPE_CHECKING:
 
 _saga_body = context.saga_body.get
 _deadline = deadlines.current.get
-# Only a program that has loaded the client adapters pays for telling them which attempt they are in.
-_ADAPTERS = "stormsail.integrations.http"
 
 
 def wrap(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
@@ -92,7 +89,10 @@ def _shortcut_async(guard: Guard, dependency: Dependency, general: Callable[...,
 
 
 def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
+    untried = True  # Until it has returned once, it may be about to make the dependency's first client.
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        nonlocal untried
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
@@ -114,7 +114,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 probing.set(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             job = None
-            mark = enclosing.Mark(gate, timeout).enter() if _ADAPTERS in modules else None
+            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or untried else None
             try:
                 if timeout is None and gate.interceptor is None:
                     result = guard.function(*args, **kwargs)
@@ -150,6 +150,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 if mark is None:
                     gate.succeed(ticket, started)
                 else:
+                    untried = False
                     mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
@@ -171,7 +172,10 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
 
 
 def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
+    untried = True
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
+        nonlocal untried
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
@@ -195,7 +199,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
             work = guard.function
             if gate.interceptor is not None:
                 work = partial(_intercepted, gate.interceptor.around_async, work)
-            mark = enclosing.Mark(gate, timeout).enter() if _ADAPTERS in modules else None
+            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or untried else None
             try:
                 if timeout is None and _deadline() is None:
                     result = await work(*args, **kwargs)
@@ -215,6 +219,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 if mark is None:
                     gate.succeed(ticket, started)
                 else:
+                    untried = False
                     mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)

@@ -43,6 +43,7 @@ class Gate(Admission):
         self.interceptor = interceptor
         self._timed = bool(meters or (settings.breaker and settings.breaker.slow_after))
         others = (self._slots, self._pacer, self._allowance, settings.retry, self.timeout, interceptor)
+        self.has_client = False
         self.breaker_only = not (self._timed or any(others))
 
     def succeed(self, ticket: Phase, started: float, ending: Outcome = _OK) -> None:

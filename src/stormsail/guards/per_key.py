@@ -31,6 +31,7 @@ class PerKey:
         self.settings = Settings().changed(options)
         self._recent: OrderedDict[Hashable, Dependency] = OrderedDict()
         self._alive: WeakValueDictionary[Hashable, Dependency] = WeakValueDictionary()
+        self._has_client = False
         self._new_lock()
         threads.after_fork(self, PerKey._new_lock)
 
@@ -50,6 +51,8 @@ class PerKey:
             dependency = self._alive.get(key)
             if dependency is None:
                 dependency = Dependency(self._name_for(key), group=self.name, **self.settings.options())
+                if self._has_client:
+                    dependency.expect_requests()
                 self._alive[key] = dependency
             if key not in self._recent and len(self._recent) >= self.max_keys:
                 self._forget_one()
@@ -77,6 +80,14 @@ class PerKey:
             members = list(self._alive.values())
         for dependency in members:
             dependency.configure(**{name: getattr(self.settings, name) for name in options})
+
+    def expect_requests(self) -> None:
+        """As `Dependency.expect_requests`, for every key, present and future."""
+        with self._lock:
+            members = [] if self._has_client else list(self._alive.values())
+            self._has_client = True
+        for dependency in members:
+            dependency.expect_requests()
 
     def _name_for(self, key: Hashable) -> str:
         label = key if isinstance(key, str) and key.isprintable() else ascii(key)

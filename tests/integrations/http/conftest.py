@@ -1,4 +1,6 @@
 import socket
+import ssl
+import subprocess
 
 import pytest
 
@@ -25,6 +27,23 @@ def server():
 @pytest.fixture
 def other_server():
     with Server() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("tls") / "healthy.pem")
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=healthy.test"
+    options = ["-addext", "subjectAltName=DNS:healthy.test", "-keyout", f"{path}.key", "-out", path]
+    subprocess.run([*command.split(), *options], check=True, capture_output=True)
+    return path
+
+
+@pytest.fixture
+def secure(certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, f"{certificate}.key")
+    with Server(context) as started:
         yield started
 
 

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import aiohttp
 import httpx
 import httpx2
 import pytest
@@ -31,6 +32,32 @@ def test_a_client_is_guarded_only_once():
     session = guard_client(requests.Session(), Dependency("api"))
     with pytest.raises(UsageError, match="guarded already"):
         guard_client(session, Dependency("other"))
+
+
+def test_a_version_that_is_too_old_is_named(monkeypatch):
+    monkeypatch.setattr(requests, "__version__", "2.9.1")
+    with pytest.raises(UsageError, match=r"needs requests 2\.31 or later, and this is 2\.9\.1"):
+        guard_client(requests.Session(), Dependency("api"))
+
+
+def test_a_version_with_other_insides_is_named(monkeypatch):
+    monkeypatch.delattr(httpx.Client, "_send_single_request")
+    with pytest.raises(UsageError, match=f"does not support httpx {httpx.__version__}"):
+        guard_client(echo_client(httpx), Dependency("api"))
+
+
+async def test_sessions_that_share_a_connector_keep_their_own_guards(server, closed_url, outcomes, step):
+    async with aiohttp.TCPConnector() as connector:
+        own, other, plain = (aiohttp.ClientSession(connector=connector, connector_owner=False) for _ in "abc")
+        guard_client(own, Dependency("own"), own_service=server.url)
+        guard_client(other, Dependency("other"))
+        async with own, other, plain:
+            for session in (own, other, plain):
+                await (await session.post(server.url)).read()
+            with pytest.raises(aiohttp.ClientConnectorError):
+                await own.post(closed_url)
+    assert [seen.headers["Stormsail-Key"] for seen in server.seen] == [step.key, None, None]
+    assert outcomes == ["ok", "ok", "not_sent"]
 
 
 def echo_client(library, **options):

@@ -19,7 +19,7 @@ from stormsail import (
 )
 from stormsail.isolation import step_headers
 from stormsail.testing import UnguardedCallError, forbid_unguarded
-from tests.integrations.http.wire import DRIVERS, cut_body, drop, garbage, reply, stall_body
+from tests.integrations.http.wire import DRIVERS, Requests, cut_body, drop, garbage, reply, stall_body
 
 KEYED = {"idempotency-key": "k1"}
 
@@ -77,6 +77,21 @@ async def test_a_malformed_request_counts_as_nothing(guarded, server, outcomes, 
     with pytest.raises(client.malformed):
         await client.get(server.url.replace("http", "ftp"))
     assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == ([], False, 0)
+
+
+async def test_a_header_that_cannot_be_sent_counts_as_nothing(guarded, server, outcomes, step):
+    client = guarded(retrying())
+    value = "فلافل" if isinstance(client, Requests) else "two\r\nlines"
+    with pytest.raises((ValueError, client.errors)):
+        await client.post(server.url, headers={"Dish": value})
+    assert (outcomes, step.in_doubt, server.seen) == ([], False, [])
+
+
+@pytest.mark.parametrize("driver", [Requests])
+async def test_a_timeout_that_the_library_rejects_counts_as_nothing(guarded, server, outcomes, step):
+    with pytest.raises(ValueError, match="timeout"):
+        await guarded(retrying()).post(server.url, timeout=-1)
+    assert (outcomes, step.in_doubt) == ([], False)
 
 
 @pytest.mark.parametrize(

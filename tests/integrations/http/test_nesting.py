@@ -5,6 +5,7 @@ import contextlib
 
 import httpx
 import pytest
+import requests
 
 from stormsail import (
     Breaker,
@@ -13,6 +14,7 @@ from stormsail import (
     Dependency,
     Engine,
     NotSentError,
+    PerKey,
     RateLimit,
     RateLimitedError,
     RefusedError,
@@ -20,6 +22,7 @@ from stormsail import (
     saga,
     step,
 )
+from stormsail.guards import enclosing
 from stormsail.integrations.http import guard_client
 from tests.integrations.http.wire import DRIVERS, drop, reply
 
@@ -35,6 +38,28 @@ async def test_it_takes_one_slot_and_one_turn_and_counts_once(guarded, server, o
 
     assert (await fetch()).status == 200
     assert (outcomes, api.snapshot().slots_in_use) == (["ok"], 0)
+
+
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_only_a_dependency_with_a_client_goes_on_marking_its_calls(timeout):
+    api = Dependency("api", bulkhead=Bulkhead(1), timeout=timeout)
+    marked = api.guard(lambda: enclosing.current.get() is not None)
+    assert [marked(), marked()] == [True, False]
+    guard_client(requests.Session(), api)
+    assert marked()
+
+
+async def test_a_hosts_function_shares_its_slot_with_its_request(guarded, server, other_server, outcomes):
+    hosts = PerKey("hosts", bulkhead=Bulkhead(1))
+
+    @hosts.guard(key=lambda port, client: f"127.0.0.1:{port}")
+    async def fetch(port, client):
+        return client and (await client.get(f"http://127.0.0.1:{port}")).status
+
+    await fetch(server.port, None)
+    client = guarded(hosts)
+    assert [await fetch(each.port, client) for each in (server, other_server)] == [200, 200]
+    assert outcomes == ["ok"] * 3
 
 
 @pytest.mark.parametrize("raising", [False, True], ids=["returned", "raised"])

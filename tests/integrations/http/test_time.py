@@ -9,7 +9,7 @@ import pytest
 from stormsail import Bulkhead, Dependency, PerKey, deadline
 from stormsail.guards import DeadlineError
 from stormsail.integrations.http import request
-from tests.integrations.http.wire import DRIVERS, hang, reply, stall_body, trickle
+from tests.integrations.http.wire import DRIVERS, Aiohttp, Httpx, Httpx2, hang, reply, stall_body, trickle
 
 SHORT = 0.15
 on_a_loop = pytest.mark.parametrize("driver", [driver for driver in DRIVERS if driver.is_async])
@@ -30,6 +30,35 @@ async def test_the_timeout_ends_a_request_with_no_thread(guarded, server, outcom
         await client.post(server.url, timeout=60)
     assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == (["unknown"], True, 0)
     assert "stormsail-timed" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("driver", [Httpx, Httpx2])
+async def test_an_upload_that_is_read_slowly_times_out(guarded, outcomes):
+    def sip():
+        with listener.accept()[0] as connection:
+            while connection.recv(1 << 20) and not stop.wait(0.01):
+                pass
+
+    stop = threading.Event()
+    client = guarded(Dependency("api", timeout=2 * SHORT))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=sip, daemon=True).start()
+        with pytest.raises(client.library.WriteTimeout):
+            await client.post(f"http://127.0.0.1:{listener.getsockname()[1]}", body=bytes(64 << 20))
+    stop.set()
+    assert outcomes == ["unknown"]
+
+
+@pytest.mark.parametrize("driver", [Aiohttp])
+async def test_the_end_of_a_bodys_time_cancels_no_task(guarded, server, clock, outcomes):
+    server.play(stall_body)
+    client = guarded(Dependency("api", timeout=30))
+    closed, stalled = await client.open(server.url), await client.open(server.url)
+    closed.close()
+    clock.advance(31)
+    with pytest.raises(client.timeouts):
+        await client.read(stalled)
+    assert (outcomes, asyncio.current_task().cancelling()) == (["ok", "unknown"], 0)
 
 
 async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
@@ -120,6 +149,22 @@ async def test_hung_lookups_do_not_delay_another_host(guarded, server, dns):
     assert sorted(name for name in dns.asked if name.startswith("hung")) == sorted(names)
     dns.go_on.set()
     assert all(isinstance(e, client.errors) for e in await asyncio.gather(*hung, return_exceptions=True))
+
+
+@on_a_loop
+async def test_requests_that_wait_for_a_lookup_leave_the_pool_to_other_hosts(guarded, server, dns, outcomes):
+    dns.names["hung.test"] = ["127.0.0.1"]
+    client = guarded(PerKey("hosts", timeout=60), pool=2)
+    slow = [
+        asyncio.create_task(client.post(f"http://hung.test:{server.port}", body=b"pay")) for _ in range(5)
+    ]
+    async with asyncio.timeout(5):
+        while not dns.asked:
+            await asyncio.sleep(0.001)
+        assert (await client.get(f"http://healthy.test:{server.port}")).status == 200
+    dns.go_on.set()
+    assert await asyncio.gather(*slow) == [(200, b"ok")] * 5
+    assert ([seen.body for seen in server.seen], outcomes) == ([b""] + [b"pay"] * 5, ["ok"] * 6)
 
 
 async def test_each_of_a_hosts_addresses_is_tried(guarded, server, dns):

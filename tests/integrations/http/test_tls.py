@@ -1,27 +1,7 @@
-import ssl
-import subprocess
-
 import pytest
 
 from stormsail import Dependency
-from tests.integrations.http.wire import Server, trickle
-
-
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    path = str(tmp_path_factory.mktemp("tls") / "healthy.pem")
-    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=healthy.test"
-    options = ["-addext", "subjectAltName=DNS:healthy.test", "-keyout", f"{path}.key", "-out", path]
-    subprocess.run([*command.split(), *options], check=True, capture_output=True)
-    return path
-
-
-@pytest.fixture
-def secure(certificate):
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, f"{certificate}.key")
-    with Server(context) as started:
-        yield started
+from tests.integrations.http.wire import trickle
 
 
 async def test_the_certificate_is_checked_against_the_name(guarded, secure, certificate, dns, outcomes):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import select
 import socket
 import ssl
 import threading
@@ -62,6 +63,16 @@ def trickle(handler):
         handler.server.go_on.wait(0.02)
 
 
+def tunnel(handler):
+    """What a proxy does with CONNECT. It goes only to the loopback address."""
+    handler.close_connection = True
+    with socket.create_connection(("127.0.0.1", int(handler.path.rpartition(":")[2]))) as upstream:
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        other = {upstream: handler.connection, handler.connection: upstream}
+        while data := (ready := select.select(other, [], [])[0][0]).recv(65536):
+            other[ready].sendall(data)
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -79,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         script = self.server.script
         (script.pop(0) if len(script) > 1 else script[0])(self)
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = _play  # noqa: N815
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = _play  # noqa: N815
 
 
 class Server(ThreadingHTTPServer):
@@ -180,10 +191,17 @@ class Httpx(Driver):
         self.status_error = self.library.HTTPStatusError
         super().__init__(*args, **options)
 
-    def make(self, raising=False, trust=None):
+    def make(self, raising=False, trust=None, proxy=None, pool=100):
         hooks = {"response": [self.raise_for_status] * raising}
         kind = self.library.AsyncClient if self.is_async else self.library.Client
-        return kind(follow_redirects=True, verify=_tls(trust), trust_env=False, event_hooks=hooks)
+        return kind(
+            follow_redirects=True,
+            verify=_tls(trust),
+            trust_env=False,
+            event_hooks=hooks,
+            proxy=proxy,
+            limits=self.library.Limits(max_connections=pool),
+        )
 
     def raise_for_status(self, response):
         response.raise_for_status()
@@ -231,9 +249,10 @@ class Requests(Driver):
     timeouts = (requests.Timeout, requests.ConnectionError)  # The second is for a body that stalls.
     malformed, status_error = requests.exceptions.InvalidSchema, requests.HTTPError
 
-    def make(self, raising=False, trust=None):
+    def make(self, raising=False, trust=None, proxy=None, pool=100):
         session = requests.Session()
         session.trust_env, session.verify = False, trust or True
+        session.proxies = {"all": proxy} if proxy else {}
         session.hooks["response"] = [
             lambda answer, **_: answer.content and answer.raise_for_status()
         ] * raising
@@ -251,15 +270,16 @@ class Aiohttp(Driver):
     response_type, errors, timeouts = aiohttp.ClientResponse, aiohttp.ClientError, TimeoutError
     malformed, status_error = aiohttp.NonHttpUrlClientError, aiohttp.ClientResponseError
 
-    def make(self, raising=False, trust=None):
+    def make(self, raising=False, trust=None, proxy=None, pool=100):
+        self.proxy = proxy
         return aiohttp.ClientSession(
-            raise_for_status=raising, connector=aiohttp.TCPConnector(ssl=_tls(trust))
+            raise_for_status=raising, connector=aiohttp.TCPConnector(ssl=_tls(trust), limit=pool)
         )
 
     async def send(self, method, url, stream, body=None, **options):
         if "timeout" in options:
             options["timeout"] = aiohttp.ClientTimeout(options["timeout"])
-        return await self.client.request(method, url, data=body, **options)
+        return await self.client.request(method, url, data=body, proxy=self.proxy, **options)
 
     def status(self, response):
         return response.status

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import re
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
+from types import ModuleType
+from typing import NamedTuple, TypeVar
+from weakref import WeakSet
 
 from stormsail.errors import UsageError
 from stormsail.guards import Dependency, PerKey
@@ -13,12 +16,22 @@ from stormsail.integrations.http.routes import Routes
 
 C = TypeVar("C")
 
-_ADAPTERS = (
-    ("httpx", ("Client", "AsyncClient"), "for_httpx"),
-    ("httpx2", ("Client", "AsyncClient"), "for_httpx"),
-    ("requests", ("Session",), "for_requests"),
-    ("aiohttp", ("ClientSession",), "for_aiohttp"),
-)
+
+class _Adapter(NamedTuple):
+    module: str
+    kinds: tuple[str, ...]
+    oldest: tuple[int, int]
+    needs: tuple[str, ...]  # Attributes of a client, which a later version is free to drop.
+
+
+_HTTPX_NEEDS = ("_send_single_request", "_transport", "_mounts")
+_ADAPTERS = {
+    "httpx": _Adapter("for_httpx", ("Client", "AsyncClient"), (0, 27), _HTTPX_NEEDS),
+    "httpx2": _Adapter("for_httpx", ("Client", "AsyncClient"), (2, 0), _HTTPX_NEEDS),
+    "requests": _Adapter("for_requests", ("Session",), (2, 31), ("get_adapter",)),
+    "aiohttp": _Adapter("for_aiohttp", ("ClientSession",), (3, 10), ("_request", "_build_url", "_base_url")),
+}
+_guarded: WeakSet[object] = WeakSet()
 
 
 def guard_client(
@@ -29,20 +42,32 @@ def guard_client(
     Requests from a step to `own_service` carry `step_headers()`. That is a URL, several, or True for the
     client's base URL.
     """
-    for name, kinds, adapter in _ADAPTERS:
+    for name, adapter in _ADAPTERS.items():
         library = sys.modules.get(name)
-        if library and any(isinstance(client, getattr(library, kind)) for kind in kinds):
-            if "_stormsail_routes" in vars(client):
+        if library and any(isinstance(client, getattr(library, kind, ())) for kind in adapter.kinds):
+            if client in _guarded:
                 raise UsageError("this client is guarded already; make another for another dependency")
-            module = importlib.import_module(f"{__package__}.{adapter}")
-            routes = Routes(dependency, own_service, module.base_url(client))
-            module.install(client, routes, library)
-            vars(client)["_stormsail_routes"] = routes
-            if isinstance(dependency, Dependency):
-                dependency.expect_requests()
+            _check_version(client, library, adapter)
+            module = importlib.import_module(f"{__package__}.{adapter.module}")
+            module.install(client, Routes(dependency, own_service, module.base_url(client)), library)
+            _guarded.add(client)
+            dependency.expect_requests()
             return client
     raise UsageError(
         "guard_client takes an httpx or httpx2 Client or AsyncClient, a requests.Session or an"
         f" aiohttp.ClientSession, not {client if isinstance(client, type) else type(client)!r}"
         + ("; call it to make one" if isinstance(client, type) else "")
     )
+
+
+def _check_version(client: object, library: ModuleType, adapter: _Adapter) -> None:
+    name, version = library.__name__, library.__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < adapter.oldest:
+        oldest = ".".join(map(str, adapter.oldest))
+        raise UsageError(f"guard_client needs {name} {oldest} or later, and this is {version}; upgrade it")
+    for attribute in adapter.needs:
+        if not hasattr(client, attribute):
+            raise UsageError(
+                f"guard_client does not support {name} {version}, whose client has no {attribute};"
+                f" upgrade stormsail, or use an earlier {name}"
+            )

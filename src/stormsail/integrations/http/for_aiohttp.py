@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import re
 import socket
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
@@ -15,13 +18,14 @@ from aiohttp.helpers import sentinel
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
-from stormsail import clock
+from stormsail.guards.timeouts import Watch
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import AsyncRequest, sending, shorter
+from stormsail.integrations.http.request import AsyncRequest, inner_limit, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.outcome import Outcome
 
 _UNSET = aiohttp.ClientTimeout()
+_BAD_HEADER = re.compile("(Newline|Forbidden control character).* detected in .*header")
 _NUMERIC = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
 
 
@@ -36,10 +40,37 @@ def install(session: Any, routes: Routes, library: ModuleType) -> None:
         exchange = _Request(routes, session, send, method, str_or_url, options)
         return await exchange.run_async(routes.only or exchange.dependency())
 
-    vars(session)["_request"] = guarded
+    # Not through vars(), which would slow down each later use of the session's attributes.
+    object.__setattr__(session, "_request", guarded)
     connector = session.connector
-    if isinstance(connector, aiohttp.TCPConnector) and "_resolve_host" not in vars(connector):
-        _isolate_lookups(connector)
+    if connector is not None and connector.connect.__module__ != __name__:  # Sessions may share one.
+        _watch_hops(connector)
+        if isinstance(connector, aiohttp.TCPConnector):
+            _isolate_lookups(connector)
+
+
+def _watch_hops(connector: Any) -> None:
+    """Each hop asks the connector once, after any middleware and before anything is sent."""
+    connect = connector.connect
+
+    async def hop(req: Any, traces: Any, timeout: Any) -> Any:
+        exchange = sending()
+        if type(exchange) is not _Request or exchange.session is not req._session:
+            return await connect(req, traces, timeout)
+        exchange.hops += 1
+        if exchange.routes.own:  # Each hop has headers of its own, so a redirect does not inherit these.
+            exchange.add_step_headers(req.headers, _origin(req.url))
+        exchange.in_hop = True
+        try:
+            try:
+                return await connect(req, traces, timeout)
+            except resolver.SlowLookup as slow:
+                lookup = slow.lookup
+            return await exchange.hop_after(lookup, partial(connect, req, traces, timeout))
+        finally:
+            exchange.in_hop = False
+
+    connector.connect = hop
 
 
 def _isolate_lookups(connector: Any) -> None:
@@ -49,11 +80,10 @@ def _isolate_lookups(connector: Any) -> None:
 
     # Here and not in the resolver, whose one lookup serves requests with different times left.
     async def resolve_in_time(host: str, *args: Any, **kwargs: Any) -> Any:
-        exchange = sending()
-        seconds = (
-            exchange.inner_limit(exchange.connect_timeout) if isinstance(exchange, _Request) else math.inf
-        )
-        return await resolver.within(seconds, host, resolve(host, *args, **kwargs))
+        exchange, ask = sending(), partial(resolve, host, *args, **kwargs)
+        if type(exchange) is not _Request or not exchange.in_hop:
+            return await ask()
+        return await exchange.look_up(host, exchange.options["timeout"].connect, ask, leave=True)
 
     connector._resolve_host = resolve_in_time
 
@@ -83,11 +113,13 @@ def _origin(url: Any) -> Origin:
 
 
 @lru_cache(maxsize=256)
-def _timeouts(own: aiohttp.ClientTimeout | None, connect: float) -> aiohttp.ClientTimeout:
+def _timeouts(own: aiohttp.ClientTimeout | None, limit: float | None, cut: bool) -> aiohttp.ClientTimeout:
     own = own or _UNSET
+    # Running out of the whole says nothing about how far the request got; running out of `connect` does.
+    early = inner_limit(shorter(own.total or None, limit), cut)
     return aiohttp.ClientTimeout(
         total=own.total,
-        connect=connect,
+        connect=shorter(own.connect or None, early),
         sock_read=own.sock_read,
         sock_connect=own.sock_connect,
         ceil_threshold=math.inf,  # Or aiohttp rounds longer timeouts up to a whole second.
@@ -95,17 +127,17 @@ def _timeouts(own: aiohttp.ClientTimeout | None, connect: float) -> aiohttp.Clie
 
 
 class _Request(AsyncRequest):
-    connect_timeout: float
+    status = attrgetter("status")
 
     def __init__(
         self, routes: Routes, session: Any, send: Any, method: str, url: Any, options: dict[str, Any]
     ) -> None:
         self.routes = routes
-        self.method = method.upper()
-        self._session = session
+        self.method = method
+        self.session = session
+        self.options = options
         self._session_send = send
         self._url = url
-        self._options = options
         own = options.get("timeout", sentinel)
         if own is sentinel:
             own = session._timeout
@@ -116,24 +148,19 @@ class _Request(AsyncRequest):
             if own.total or own.sock_read:
                 self.default_timeout = None
         self._own_timeout = own
-        middlewares = options.get("middlewares")
-        options["middlewares"] = (
-            *((session._middlewares or ()) if middlewares is None else middlewares),
-            _hop,
-        )
         if options.get("json") is not None or options.get("data") is not None:
             self._freeze_body()
 
     def _freeze_body(self) -> None:
         """aiohttp would encode it again for each attempt, by when the application may have changed it."""
-        options, data = self._options, self._options.get("data")
+        options, data = self.options, self.options.get("data")
         if data is None:
-            to_bytes = getattr(self._session, "_json_serialize_bytes", None)
+            to_bytes = getattr(self.session, "_json_serialize_bytes", None)
             value = options.pop("json")
             options["data"] = (
                 aiohttp.BytesPayload(to_bytes(value), content_type="application/json")
                 if to_bytes
-                else aiohttp.JsonPayload(value, dumps=self._session.json_serialize)
+                else aiohttp.JsonPayload(value, dumps=self.session.json_serialize)
             )
         elif isinstance(data, bytearray | memoryview):
             options["data"] = bytes(data)
@@ -142,30 +169,20 @@ class _Request(AsyncRequest):
 
     def origin(self) -> Origin:
         try:
-            return _origin(self._session._build_url(self._url))
+            return _origin(self.session._build_url(self._url))
         except ValueError as error:
             raise aiohttp.InvalidUrlClientError(self._url) from error
 
     def header(self, name: str) -> Any:
-        return CIMultiDict(self._options.get("headers") or ()).get(name, self._session.headers.get(name))
-
-    def status(self, response: Any) -> Any:
-        return response.status
+        return CIMultiDict(self.options.get("headers") or ()).get(name, self.session.headers.get(name))
 
     def call(self) -> Any:
-        own, limit = self._own_timeout, self.attempt.timeout
-        # Running out of the whole says nothing about how far the request got; running out of this does.
-        if own is None:
-            connect = self.inner_limit(limit)
-        else:
-            connect = shorter(own.connect or None, self.inner_limit(shorter(own.total or None, limit)))
-        self.connect_timeout = connect
-        self._options["timeout"] = _timeouts(own, connect)
-        return self._session_send(self.method, self._url, **self._options)
+        self.options["timeout"] = _timeouts(self._own_timeout, self.attempt.timeout, self.attempt.cut)
+        return self._session_send(self.method, self._url, **self.options)
 
     def can_resend_body(self) -> bool:
         # Not a file, which aiohttp closes once it is sent.
-        return isinstance(self._options.get("data"), bytes | str | aiohttp.BytesPayload | None)
+        return isinstance(self.options.get("data"), bytes | str | aiohttp.BytesPayload | None)
 
     def timeout_error(self) -> Exception:
         return aiohttp.ServerTimeoutError("timed out")
@@ -180,7 +197,10 @@ class _Request(AsyncRequest):
         )
 
     def is_malformed(self, error: Exception) -> bool:
-        return isinstance(error, aiohttp.InvalidUrlClientError)
+        # Headers are checked for line breaks only once there is a connection, but before any is written.
+        return isinstance(error, aiohttp.InvalidUrlClientError) or (
+            type(error) is ValueError and _BAD_HEADER.match(str(error)) is not None
+        )
 
     def read_error(self, error: Exception) -> Outcome:
         # An answer that cannot be parsed is raised with the status 400, which the server never sent.
@@ -188,36 +208,41 @@ class _Request(AsyncRequest):
             Outcome.UNKNOWN if isinstance(error.__cause__, HttpProcessingError) else super().read_error(error)
         )
 
-    def watch_body(self, response: Any) -> None:
-        if response._connection is not None and not response.content.is_eof() and response.status != 101:
-            self._watch(response, response.content, response._connection)
-
-    def _watch(self, response: Any, content: Any, connection: Any) -> None:
-        end, timer = self.body_pending(), response._timer
-
-        def expire() -> None:
-            content.set_exception(self.timeout_error())
-            response.close()
-
-        alarm = clock.active.call_later(self.time_left(), expire) if self.attempt.timeout else None
-
-        def released() -> None:
-            if alarm is not None:
-                alarm.cancel()
-            error = content.exception()
-            if type(error) is aiohttp.ClientConnectionError:  # Its reader closed it, perhaps on a timeout.
-                error = (
-                    TimeoutError() if getattr(timer, "_cancelled", False) and not content.is_eof() else None
-                )
-            end(error)
-
-        connection.add_callback(released)
+    def watch_body(self, response: Any, timer: Watch | None) -> bool:
+        connection = response._connection
+        if connection is None or response.content.is_eof() or response.status == 101:
+            return False
+        if timer is not None and timer not in timer.dog.watched:  # A middleware swallowed its cancellation.
+            timer = None
+        connection.add_callback(_Body(response, timer, self.body_pending()).released)
+        return timer is not None
 
 
-def _hop(request: Any, proceed: Any) -> Any:
-    exchange = sending()
-    if exchange is not None:
-        exchange.hops += 1
-        if exchange.routes.own:  # Each hop has headers of its own, so a redirect does not inherit these.
-            exchange.add_step_headers(request.headers, _origin(request.url))
-    return proceed(request)
+class _Body:
+    """The rest of a response. It takes the task's place under the attempt's timer, which goes on running."""
+
+    __slots__ = ("_content", "_end", "_own_timer", "_response", "_timer")
+
+    def __init__(self, response: Any, timer: Any, end: Callable[[BaseException | None], object]) -> None:
+        self._content = response.content
+        self._own_timer = response._timer
+        self._timer = timer
+        self._end = end
+        if timer is not None:  # With no timer, nothing here keeps a dropped response from being finalized.
+            self._response = response
+            timer.task = self
+
+    def cancel(self) -> None:
+        self._timer = None
+        self._content.set_exception(aiohttp.ServerTimeoutError("timed out"))
+        self._response.close()
+
+    def released(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.__exit__(None, None, None)
+        error = self._content.exception()
+        if type(error) is aiohttp.ClientConnectionError:  # Its reader closed it, perhaps on a timeout.
+            timed_out = getattr(self._own_timer, "_cancelled", False) and not self._content.is_eof()
+            error = TimeoutError() if timed_out else None
+        self._end(error)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +12,12 @@ from stormsail.integrations.http.request import (
     AsyncRequest,
     BlockingRequest,
     Request,
+    inner_limit,
     position,
     sending,
     shorter,
 )
+from stormsail.integrations.http.resolver import SlowLookup
 from stormsail.integrations.http.routes import Origin, Routes, origin
 
 _PHASES = ("connect", "read", "write", "pool")
@@ -43,8 +46,10 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
         return await exchange.run_async(routes.only or exchange.dependency())
 
     def hop(request: Any) -> Any:
-        extensions = request.extensions
-        added = _prepare_hop(request, extensions)
+        exchange, extensions = sending(), request.extensions
+        if not isinstance(exchange, _Blocking):
+            return send_hop(request)
+        added = exchange.prepare_hop(request)
         try:
             return send_hop(request)
         finally:
@@ -54,11 +59,19 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
                 del request.headers[name]
 
     async def hop_async(request: Any) -> Any:
-        extensions = request.extensions
-        added = _prepare_hop(request, extensions)
-        try:
+        exchange, extensions = sending(), request.extensions
+        if not isinstance(exchange, _Async):
             return await send_hop(request)
+        added = exchange.prepare_hop(request)
+        exchange.in_hop = True
+        try:
+            try:
+                return await send_hop(request)
+            except SlowLookup as slow:
+                lookup = slow.lookup
+            return await exchange.hop_after(lookup, partial(send_hop, request))
         finally:
+            exchange.in_hop = False
             request.extensions = extensions
             for name in added:
                 del request.headers[name]
@@ -66,22 +79,11 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
     client.send, client._send_single_request = (guarded_async, hop_async) if is_async else (guarded, hop)
 
 
-def _prepare_hop(request: Any, extensions: dict[str, Any]) -> Collection[str]:
-    exchange = sending()
-    if not isinstance(exchange, _Httpx):
-        return ()
-    exchange.hops += 1
-    request.extensions = {**extensions, "timeout": exchange.timeouts(extensions.get("timeout", _NO_TIMEOUTS))}
-    return exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
-
-
 def _origin(url: Any) -> Origin:
     return origin(url.scheme, url.raw_host.decode("ascii"), url.port)
 
 
 class _Httpx(Request):
-    _start: int | None = None
-
     def __init__(
         self, routes: Routes, library: ModuleType, client: Any, send: Any, request: Any, options: Any
     ) -> None:
@@ -94,6 +96,7 @@ class _Httpx(Request):
         timeouts = request.extensions.get("timeout")
         if (client.timeout.read if timeouts is None else timeouts.get("read")) is not None:
             self.default_timeout = None
+        self._start: int | None = None
         if not isinstance(request.stream, library.ByteStream):
             self._file: Any = getattr(request.stream, "_stream", None)
             self._start = position(self._file)
@@ -109,6 +112,13 @@ class _Httpx(Request):
             self._file.seek(self._start)
             self._request.stream._is_stream_consumed = False
         return self._client_send(self._request, **self._options)
+
+    def prepare_hop(self, request: Any) -> Collection[str]:
+        """Give it its timeouts and the step's headers, and return the names of those."""
+        self.hops += 1
+        extensions = request.extensions = request.extensions.copy()
+        extensions["timeout"] = self.timeouts(extensions.get("timeout", _NO_TIMEOUTS))
+        return self.add_step_headers(request.headers, _origin(request.url)) if self.routes.own else ()
 
     def timeouts(self, own: dict[str, float | None]) -> dict[str, float | None]:
         limit = self.attempt.timeout
@@ -138,7 +148,7 @@ class _Httpx(Request):
             isinstance(error, self._library.LocalProtocolError) and str(error).startswith("Illegal ")
         )
 
-    def watch_body(self, response: Any) -> None:
+    def watch_body(self, response: Any, timer: object = None) -> None:
         if not response.is_closed and response.status_code != 101:
             # Under the client's own wrapper, which keeps the response's `elapsed`.
             bound = response.stream
@@ -156,7 +166,7 @@ class _Async(_Httpx, AsyncRequest):
         if limit is None:
             return super().timeouts(own)
         # These two end before the attempt's timer does, since they prove that nothing was sent.
-        early = self.inner_limit(limit)
+        early = inner_limit(limit, self.attempt.cut)
         timeouts = {
             **own,
             "connect": shorter(own.get("connect"), early),

@@ -14,6 +14,7 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from urllib3 import exceptions
+from urllib3.util.ssl_match_hostname import CertificateError
 
 from stormsail.integrations.http.request import BlockingRequest, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
@@ -27,8 +28,8 @@ def install(session: Any, routes: Routes, library: ModuleType) -> None:
     send, get_adapter = session.send, session.get_adapter
 
     def guarded(request: Any, **options: Any) -> Any:
-        outer = sending()
-        is_hop = outer is not None and outer.in_flight and outer.routes is routes
+        outer: Any = sending()
+        is_hop = outer is not None and outer.routes is routes and outer.in_flight
         if is_hop or not isinstance(request, requests.PreparedRequest):
             return send(request, **options)
         exchange = _Request(routes, send, request, options)
@@ -36,7 +37,7 @@ def install(session: Any, routes: Routes, library: ModuleType) -> None:
 
     def adapter_for(url: str) -> Any:
         exchange: Any = sending()
-        if exchange is not None and exchange.in_flight and exchange.routes is routes:
+        if exchange is not None and exchange.routes is routes and exchange.in_flight:
             return _Hop(exchange, get_adapter(url))
         return get_adapter(url)
 
@@ -92,16 +93,15 @@ class _Request(BlockingRequest):
         # ConnectionError and SSLError are also raised for a broken answer, so only urllib3's reason can tell.
         cause = error.args[0] if isinstance(error, requests.ConnectionError) and error.args else None
         # An adapter that retries by itself reports only its last try.
-        if not isinstance(cause, exceptions.MaxRetryError) or self.adapter.max_retries.total not in (
-            0,
-            False,
-        ):
+        if not isinstance(cause, exceptions.MaxRetryError) or self.adapter.max_retries.total != 0:
             return False
         reason: Any = cause.reason
         if isinstance(reason, exceptions.ProxyError):
             reason = reason.original_error
+            if str(reason).startswith("Tunnel connection failed"):  # http.client raises a bare OSError.
+                return True
         if isinstance(reason, exceptions.SSLError):
-            return isinstance(reason.args[0], ssl.SSLCertVerificationError)
+            return isinstance(reason.args[0], ssl.SSLCertVerificationError | CertificateError)
         return isinstance(reason, exceptions.ConnectTimeoutError | exceptions.NewConnectionError)
 
     def is_malformed(self, error: Exception) -> bool:
@@ -128,27 +128,30 @@ class _Hop:
     def send(self, request: Any, timeout: Any = None, **options: Any) -> Any:
         exchange = self._exchange
         adapter = exchange.adapter = self._adapter
-        exchange.hops += 1
         total = exchange.attempt.timeout
-        if total and exchange.hops > 1:
+        if total and exchange.hops:
             total = max(exchange.time_left(), 0.001)
         if total and timeout is None:
             connect = read = total
         else:
             connect, read = (shorter(phase, total) for phase in _phases(timeout))
-        added = (
-            exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
-        )
         # Only urllib3's own class can say that connecting and waiting for the answer share one limit.
-        shared = isinstance(adapter, HTTPAdapter)
-        if not shared:
+        if not isinstance(adapter, HTTPAdapter):
             timeout = (connect, read)
         elif timeout is None:
             timeout = _whole(connect)
         else:
             timeout = urllib3.Timeout(total, connect, read)
+        added = (
+            exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
+        )
+        exchange.hops += 1
         try:
             response = adapter.send(request, timeout=timeout, **options)
+        except UnicodeEncodeError as error:
+            if error.object in request.headers.values():  # Headers are encoded before any is written.
+                exchange.hops -= 1
+            raise
         finally:
             for name in added:  # A redirect copies this request.
                 del request.headers[name]

@@ -9,13 +9,15 @@ from __future__ import annotations
 import asyncio
 import ipaddress
 import math
+import socket
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from stormsail import clock
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import Request, sending
+from stormsail.integrations.http.request import AsyncRequest, Request, inner_limit, sending
 
 # How long one of a host's addresses has to connect before the next joins the race, as in RFC 8305.
 _HEAD_START = 0.25
@@ -25,7 +27,10 @@ def install(transport: object, core_name: str, is_async: bool) -> None:
     pool: Any = getattr(transport, "_pool", None)
     backend = getattr(pool, "_network_backend", None)
     if backend is not None and not isinstance(backend, _Backend):  # A mock or an ASGI app has no sockets.
-        pool._network_backend = (_AsyncBackend if is_async else _Backend)(backend, sys.modules[core_name])
+        core = sys.modules[core_name]
+        pool._network_backend = (
+            _AsyncBackend(backend, core, pool._http2) if is_async else _Backend(backend, core)
+        )
 
 
 def _cut(timeout: float | None, expired: type[Exception]) -> float | None:
@@ -57,7 +62,39 @@ class _Stream:
         if request is not None and timeout is not None:
             # Never raised from here: only the inner stream closes its socket when a handshake fails.
             timeout = min(timeout, max(request.time_left(), 0.001))
-        return _Stream(self._inner.start_tls(ssl_context, server_hostname, timeout), self._core)
+        return _stream(self._inner.start_tls(ssl_context, server_hostname, timeout), self._core)
+
+
+class _SocketStream(_Stream):
+    """On the socket itself, since httpcore would give each part of a long write the whole timeout again."""
+
+    def __init__(self, inner: Any, core: ModuleType) -> None:
+        super().__init__(inner, core)
+        self._socket: socket.socket = inner.get_extra_info("socket")
+
+    def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
+        try:
+            self._socket.settimeout(_cut(timeout, TimeoutError))
+            return self._socket.recv(max_bytes)
+        except OSError as error:
+            core = self._core
+            raise (core.ReadTimeout if isinstance(error, TimeoutError) else core.ReadError)(error) from error
+
+    def write(self, buffer: bytes | memoryview, timeout: float | None = None) -> None:
+        try:
+            while buffer:
+                self._socket.settimeout(_cut(timeout, TimeoutError))
+                sent = self._socket.send(buffer)
+                buffer = memoryview(buffer)[sent:] if sent < len(buffer) else b""
+        except OSError as error:
+            core = self._core
+            raise (core.WriteTimeout if isinstance(error, TimeoutError) else core.WriteError)(
+                error
+            ) from error
+
+
+def _stream(inner: Any, core: ModuleType) -> _Stream:
+    return (_SocketStream if type(inner) is core._backends.sync.SyncStream else _Stream)(inner, core)
 
 
 class _Backend:
@@ -70,18 +107,30 @@ class _Backend:
 
     def connect_tcp(self, host: str, port: int, timeout: float | None = None, **options: Any) -> Any:
         timeout = _cut(timeout, self._core.ConnectTimeout)
-        return _Stream(self._inner.connect_tcp(host, port, timeout, **options), self._core)
+        return _stream(self._inner.connect_tcp(host, port, timeout, **options), self._core)
+
+    def connect_unix_socket(self, *args: Any, **options: Any) -> Any:
+        return _stream(self._inner.connect_unix_socket(*args, **options), self._core)
 
 
 class _AsyncBackend(_Backend):
+    def __init__(self, inner: Any, core: ModuleType, multiplexed: bool) -> None:
+        super().__init__(inner, core)
+        # Requests that share one connection take one place in the pool, and must not close it for each other.
+        self._multiplexed = multiplexed
+
+    def connect_unix_socket(self, *args: Any, **options: Any) -> Any:
+        return self._inner.connect_unix_socket(*args, **options)
+
     async def connect_tcp(self, host: str, port: int, timeout: float | None = None, **options: Any) -> Any:
         request = sending()
         # A backend of the application's own may check or map names, so it must see them.
         stock = type(self._inner) in (self._core._backends.auto.AutoBackend, self._core.AnyIOBackend)
-        if request is None or not stock or _is_address(host):
+        if not (isinstance(request, AsyncRequest) and request.in_hop and stock) or _is_address(host):
             return await self._inner.connect_tcp(host, port, timeout, **options)
+        ask = partial(resolver.look_up, host, port)
         try:
-            found = await resolver.within(request.inner_limit(timeout), host, resolver.look_up(host, port))
+            found = await request.look_up(host, timeout or math.inf, ask, leave=not self._multiplexed)
         except OSError as error:
             raise self._core.ConnectError(str(error)) from error
         return await self._race(request, _in_turns(found), port, timeout, options)
@@ -91,7 +140,7 @@ class _AsyncBackend(_Backend):
     ) -> Any:
         async def connect(address: str) -> Any:
             left = _cut(timeout, self._core.ConnectTimeout)
-            left = left and request.inner_limit(left)
+            left = left and inner_limit(left, request.attempt.cut)
             return await self._inner.connect_tcp(address, port, left, **options)
 
         if len(addresses) == 1:

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Awaitable, Callable, Collection, MutableMapping
-from contextvars import ContextVar, copy_context
+from contextlib import nullcontext
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
-from typing import Any
+from operator import attrgetter
+from typing import Any, NoReturn
 
 from stormsail import clock, context, outcome
 from stormsail.errors import CallTimeoutError
 from stormsail.guards import Attempt, Dependency, Exchange, PerKey
+from stormsail.guards.timeouts import Watch
+from stormsail.integrations.http.resolver import Lookup
 from stormsail.integrations.http.routes import Origin, Routes
 from stormsail.outcome import Outcome
 
@@ -38,15 +42,16 @@ class Request(Exchange[Any]):
 
     default_timeout: float | None = DEFAULT_TIMEOUT
     joins_enclosing = True
-    in_flight = False
-    hops = 0
-    ends = math.inf
     may_have_acted = False
     _verdict: Outcome | None = None
 
     routes: Routes
     method: str
     attempt: Attempt
+    hops: int
+    ends: float  # Infinite once the attempt's call has returned.
+
+    status: Callable[[Any], int] = attrgetter("status_code")
 
     def origin(self) -> Origin:
         raise NotImplementedError
@@ -54,15 +59,8 @@ class Request(Exchange[Any]):
     def header(self, name: str) -> str | bytes | None:
         raise NotImplementedError
 
-    def status(self, response: Any) -> int:
-        return response.status_code  # type: ignore[no-any-return]
-
     def call(self) -> Any:
         """Make the client's own call."""
-        raise NotImplementedError
-
-    def watch_body(self, response: Any) -> None:
-        """If the body is still to come, arrange to call what `body_pending` returns when it ends."""
         raise NotImplementedError
 
     def never_connected(self, error: Exception) -> bool:
@@ -82,7 +80,7 @@ class Request(Exchange[Any]):
     @property
     def idempotent(self) -> bool:  # type: ignore[override]
         keys = (self.header(name) for name in _KEY_HEADERS)
-        return self.method in _IDEMPOTENT_METHODS or any(key and key.strip() for key in keys)
+        return self.method.upper() in _IDEMPOTENT_METHODS or any(key and key.strip() for key in keys)
 
     @property
     def repeatable(self) -> bool:  # type: ignore[override]
@@ -90,12 +88,6 @@ class Request(Exchange[Any]):
 
     def time_left(self) -> float:
         return self.ends - clock.active.monotonic()
-
-    def inner_limit(self, seconds: float | None) -> float:
-        """A little less than `seconds`, unless the deadline is what ends them, which is no failure."""
-        if seconds is None:
-            return math.inf
-        return seconds if self.attempt.cut else seconds * _INNER_SHARE
 
     def add_step_headers(self, headers: MutableMapping[str, Any], origin: Origin) -> Collection[str]:
         """Add them to a hop that may have them, and return their names."""
@@ -150,6 +142,12 @@ class Request(Exchange[Any]):
 class BlockingRequest(Request):
     """Its adapter cuts each wait on the socket to the time left."""
 
+    in_flight: bool
+
+    def watch_body(self, response: Any) -> None:
+        """If the body is still to come, arrange to call what `body_pending` returns when it ends."""
+        raise NotImplementedError
+
     def send(self, attempt: Attempt) -> Any:
         self.attempt, self.hops, self.in_flight = attempt, 0, True
         self.ends = attempt.started + (attempt.timeout or math.inf)
@@ -171,34 +169,72 @@ class AsyncRequest(Request):
 
     call: Callable[[], Awaitable[Any]]
 
+    in_hop = False
+    _lookup: Lookup | None = None
+
     def timeout_error(self) -> Exception:
         """The library's own."""
         raise NotImplementedError
 
+    def watch_body(self, response: Any, timer: Watch | None) -> bool | None:
+        """As a blocking request's. True if it has taken over the timer, and will stop it."""
+        raise NotImplementedError
+
     async def send(self, attempt: Attempt) -> Any:
-        self.attempt, self.hops, self.in_flight = attempt, 0, True
+        self.attempt, self.hops = attempt, 0
+        gate, timer = attempt.gate, None
         self.ends = attempt.started + (attempt.timeout or math.inf)
-        gate = attempt.gate
+        if attempt.timeout:
+            timer = gate.watchdogs.watch(gate.timeout or self.default_timeout, attempt.started)
         token = _sending.set(self)
         try:
+            response = await self.call()
+        except BaseException:
+            self._raise_ending(timer)
+        finally:
+            self.ends = math.inf
+            _sending.reset(token)
+        if not self.watch_body(response, timer) and timer is not None:
+            timer.__exit__(None, None, None)
+        return response
+
+    def _raise_ending(self, timer: Watch | None) -> NoReturn:
+        """Raise the error being handled, or the library's timeout if it is the timer's cancellation."""
+        try:
             try:
-                if attempt.timeout is None:
-                    response = await self.call()
-                else:
-                    with gate.watchdogs.watch(gate.timeout or self.default_timeout, attempt.started):
-                        response = await self.call()
+                with timer or nullcontext():
+                    raise
             except CallTimeoutError as error:
-                if error.dependency != gate.name:  # From a hook's own guarded call.
+                if error.dependency != self.attempt.gate.name:  # From a hook's own guarded call.
                     raise
                 raise self.timeout_error() from None
         except Exception as error:
             self._failed(error)
             raise
+
+    async def look_up(
+        self, host: str, seconds: float, ask: Callable[[], Awaitable[Any]], *, leave: bool
+    ) -> Any:
+        """From inside a connection pool. To `leave` it may raise SlowLookup, for the hop to catch."""
+        earlier = self._lookup
+        if earlier is not None and earlier.host == host:
+            return await earlier.answer()
+        lookup = Lookup(host, inner_limit(min(seconds, self.time_left()), self.attempt.cut), ask)
+        return await (lookup.answer_soon() if leave and earlier is None else lookup.answer())
+
+    async def hop_after(self, lookup: Lookup, hop: Callable[[], Awaitable[Any]]) -> Any:
+        """Go back into the pool once a slow lookup has ended. Nothing was sent, so it is the same hop."""
+        await lookup.wait()
+        self._lookup = lookup
+        try:
+            return await hop()
         finally:
-            self.in_flight = False
-            _sending.reset(token)
-        self.watch_body(response)
-        return response
+            self._lookup = None
+
+
+def inner_limit(seconds: float, cut: bool) -> float:
+    """A little less than `seconds`, unless the deadline is what ends them, which is no failure."""
+    return seconds if cut else seconds * _INNER_SHARE
 
 
 def shorter(own: float | None, limit: float | None) -> float:
@@ -217,7 +253,7 @@ def position(body: object) -> int | None:
         return None
 
 
-def _end_in(variables: Any, attempt: Attempt, error: BaseException | None) -> None:
+def _end_in(variables: Context, attempt: Attempt, error: BaseException | None) -> None:
     if error is None or isinstance(error, GeneratorExit):
         attempt.succeed()
     else:
