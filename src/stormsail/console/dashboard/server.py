@@ -57,6 +57,8 @@ class Server:
         )
         self._uvicorn = uvicorn.Server(config)
         self._socket = _listen(host, port)
+        # asyncio sets this only on sockets that it made. Without it each page waits 40 ms for an ACK.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound, port = self._socket.getsockname()[:2]
         self.on_loopback = ipaddress.ip_address(bound).is_loopback
         self.address = f"http://{own_name}:{port}/"
