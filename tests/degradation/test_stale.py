@@ -10,12 +10,18 @@ from decimal import Decimal
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
+import django.db.models
 import flask
+import httpx
 import pydantic
 import pytest
+import requests
+from asgiref.local import Local
 
 from stormsail import CircuitOpenError, Dependency, PerKey, RefusedError, SettingError, UsageError
 from stormsail.degradation import Stale, reporting, stale
+from stormsail.integrations.http import guard_client
+from tests.connections.clients import django_settings
 
 
 @pytest.fixture
@@ -203,10 +209,125 @@ def test_a_function_that_reads_request_globals_must_name_its_scope(menus):
     def helper():
         return local.tenant
 
-    for function, name in [(lambda: flask.g.tenant, "g"), (lambda: helper(), "local")]:
+    def from_another_package():
+        return local.tenant
+
+    class Client:
+        def get(self):
+            return flask.session["tenant"]
+
+    from_another_package.__module__, client = "tenants.middleware", Client()
+    for function, name in [
+        (lambda: flask.request.host, "request"),
+        (lambda: helper(), "local"),
+        (lambda: from_another_package(), "local"),
+        (lambda: client.get(), "session"),
+        (lambda: django.db.connection.schema_name, "connection"),
+    ]:
         with pytest.raises(UsageError, match=f"uses `{name}`.*scope="):
             menus.guard(function, fallback=Stale(60))
         menus.guard(function, fallback=Stale(60, scope=helper))
+
+
+def test_the_usual_clients_need_no_scope(menus):
+    session = requests.Session()
+    for function in (lambda: requests.get(""), lambda: httpx.get(""), lambda: session.get("")):
+        assert menus.guard(function, fallback=Stale(60)).__wrapped__ is function
+
+
+def test_a_thread_local_in_a_later_helper_or_another_method_shares_no_answer(menus, caplog):
+    local = threading.local()
+    get = menus.guard(lambda: written_below(), fallback=Stale(60))
+
+    def written_below():
+        return local.tenant
+
+    class Client:
+        @menus.guard(fallback=Stale(60))
+        def get(self):
+            return self.headers
+
+        @property
+        def headers(self):
+            return local.tenant
+
+    local.tenant, calls = "a", [get, Client().get]
+    assert [call() for call in calls] == ["a", "a"]
+    menus.force_open()
+    local.tenant = "b"
+    for call in calls:
+        with pytest.raises(CircuitOpenError):
+            call()
+    assert caplog.text.count("uses `local`") == 2
+
+
+def test_flasks_g_keeps_tenants_apart_wherever_it_is_read(menus):
+    app, hooks = flask.Flask(__name__), [lambda: flask.g.shop]
+    get = menus.guard(lambda: hooks[0](), fallback=Stale(60))
+
+    def request(shop, number):
+        with app.test_request_context():
+            flask.g.shop, flask.g.request_id = shop, number
+            return get()
+
+    request("a", 1)
+    menus.force_open()
+    assert request("a", 2) == "a"
+    with pytest.raises(CircuitOpenError):
+        request("b", 3)
+
+
+@pytest.mark.parametrize("name", ["request_identity", "REQUEST_IDENTITY"])
+def test_an_identity_is_not_taken_for_a_request_id(menus, name):
+    identity = ContextVar(name)
+    get = menus.guard(lambda: identity.get(), fallback=Stale(60))
+    within({identity: "a"}, get)
+    menus.force_open()
+    with pytest.raises(CircuitOpenError):
+        within({identity: "b"}, get)
+
+
+def test_a_django_row_matches_its_next_copy_as_an_argument_or_as_the_tenant(menus):
+    with django_settings():
+        meta = type("Meta", (), {"app_label": "stale_answers"})
+        model = type("Shop", (django.db.models.Model,), {"__module__": __name__, "Meta": meta})
+        local = Local()
+        get = menus.guard(lambda row: (row.pk, local.shop.pk), fallback=Stale(60))
+
+        def request(argument, tenant):
+            local.shop = model(pk=tenant)
+            return get(model(pk=argument))
+
+        copy_context().run(request, 1, 2)
+        menus.force_open()
+        assert copy_context().run(request, 1, 2) == (1, 2)
+        for others in ((3, 2), (1, 3)):
+            with pytest.raises(CircuitOpenError):
+                copy_context().run(request, *others)
+
+
+def test_what_is_new_for_each_request_is_logged_before_any_outage(menus, caplog):
+    class Session:
+        pass
+
+    by_argument, by_context, sound = echo(menus), echo(menus), echo(menus)
+    for number in range(60):
+        by_argument(Session())
+        within({started: number}, by_context)
+        within({shop: number // 2}, sound)
+    first, second = caplog.messages
+    assert "another Session" in first and "key=" in first
+    assert "context variable started" in second and "scope=" in second
+
+
+def test_what_a_failed_request_returned_is_not_a_good_answer(menus):
+    replies = [httpx.Response(200, text="soup"), httpx.Response(503, text="down")]
+    with guard_client(httpx.Client(transport=httpx.MockTransport(lambda _: replies.pop(0))), menus) as client:
+        get = menus.guard(lambda: client.get("http://localhost/menu").text, fallback=Stale(60))
+        get()
+        get()
+        menus.force_open()
+        assert get() == "soup"
 
 
 def test_functions_and_per_key_dependencies_share_no_answers():

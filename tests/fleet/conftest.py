@@ -69,8 +69,8 @@ def quick_rounds(monkeypatch):
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
     """`share` takes in all that is alive, which must not include what other tests left."""
-    monkeypatch.setattr(registry, "living", registry._Living())
-    monkeypatch.setattr(features, "_features", registry._Living())
+    monkeypatch.setattr(registry, "living", registry.Living())
+    monkeypatch.setattr(features, "_features", registry.Living())
     features.reset()
     yield
     features.reset()

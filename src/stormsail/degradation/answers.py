@@ -52,6 +52,9 @@ class Answers:
     def _new_lock(self) -> None:
         self._lock = threading.RLock()
 
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
     def get(self, key: Hashable, now: float) -> Answer | None:
         with self._lock:
             answer = self._entries.get(key)

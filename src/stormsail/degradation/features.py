@@ -13,7 +13,7 @@ from stormsail.degradation.report import note_off
 from stormsail.errors import RejectedError, SettingError
 from stormsail.events import Channel
 from stormsail.guards import Dependency
-from stormsail.guards.registry import _Living
+from stormsail.guards.registry import Living
 
 
 class FeatureUnavailableError(RejectedError):
@@ -42,7 +42,7 @@ switches: Channel[Switched] = Channel()
 # Each time that the application asks for a feature and must do without.
 found_unavailable: Channel[Feature] = Channel()
 
-_features: _Living[Feature] = _Living()
+_features: Living[Feature] = Living()
 _off: set[str] = set()
 
 

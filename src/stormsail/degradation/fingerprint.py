@@ -24,7 +24,7 @@ class NoFingerprintError(Exception):
     """The value cannot be recognised when it comes again."""
 
 
-class _Same:
+class Same:
     """Equal only to a picture of the very same object, which it keeps alive only if it must."""
 
     __slots__ = ("_get", "_id")
@@ -41,16 +41,17 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         # An id is reused once its object is gone.
-        return isinstance(other, _Same) and self._id == other._id and self._get() is other._get() is not None
+        return isinstance(other, Same) and self._id == other._id and self._get() is other._get() is not None
 
 
 class Fingerprinter:
     """Good for one key: it stops after MAX_PARTS values, which also ends a cycle."""
 
-    __slots__ = ("_parts",)
+    __slots__ = ("_parts", "instances")
 
     def __init__(self) -> None:
         self._parts = 0
+        self.instances: list[tuple[type, Same]] = []  # Those that match only themselves.
 
     def of(self, value: Any) -> Hashable:
         self._parts += 1
@@ -70,13 +71,15 @@ class Fingerprinter:
         if kind is set or kind is frozenset:
             return kind, frozenset(map(self.of, value))
         if isinstance(value, type | enum.Enum):
-            return _Same(value)
+            return Same(value)
         if isinstance(value, Iterator):
             raise NoFingerprintError(f"a {kind.__name__} can be read only once")
         if kind is MethodType:  # A new object each time.
             return kind, self.of(value.__self__), self.of(value.__func__)
         if kind is BuiltinFunctionType:
             return kind, value
+        if kind.__name__ == "ModelState" and kind.__module__ == "django.db.models.base":
+            return kind, value.db  # Each copy of a row has its own, which also caches related rows.
         if kind.__eq__ is object.__eq__:
             return self.of_instance(value)
         return self._of_contents(value)
@@ -85,7 +88,9 @@ class Fingerprinter:
         """The object itself, and whom it acts for now, since one client may be pointed at each in turn."""
         attributes = getattr(value, "__dict__", None) or getattr(type(value), "__slots__", ())
         owners = _naming_an_owner(tuple(attributes))
-        return _Same(value), *[(name, self.of(getattr(value, name, None))) for name in owners]
+        same = Same(value)
+        self.instances.append((type(value), same))
+        return same, *[(name, self.of(getattr(value, name, None))) for name in owners]
 
     def _of_contents(self, value: Any) -> Hashable:
         try:
@@ -93,9 +98,9 @@ class Fingerprinter:
         except Exception:
             raise NoFingerprintError(f"a {type(value).__name__} does not show its contents") from None
         if isinstance(recipe, str):
-            return _Same(value)
+            return Same(value)
         parts = [list(part) if isinstance(part, Iterator) else part for part in recipe[1:5]]
-        return _Same(type(value)), *map(self.of, parts), self.of(getattr(value, "__dict__", None))
+        return Same(type(value)), *map(self.of, parts), self.of(getattr(value, "__dict__", None))
 
 
 @functools.lru_cache(256)

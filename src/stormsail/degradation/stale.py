@@ -9,14 +9,16 @@ from contextvars import ContextVar
 from typing import Any
 
 from stormsail import clock, validate
-from stormsail.degradation import callers
+from stormsail.degradation import callers, hidden_state
 from stormsail.degradation.answers import Answer, Answers
 from stormsail.degradation.fingerprint import Fingerprinter, NoFingerprintError
 from stormsail.degradation.report import note_stale
 from stormsail.errors import SettingError, UsageError
 from stormsail.guards import DECLINED, Dependency, Fallback
 from stormsail.guards.guard import Args, Kwargs
-from stormsail.guards.registry import _Living
+from stormsail.guards.registry import Living
+
+_ANSWERS_BEFORE_DOUBT = 50
 
 
 class Stale(Fallback):
@@ -64,15 +66,16 @@ class Stale(Fallback):
 class _Question:
     """One call, pictured before it ran, since a function may change its arguments."""
 
-    __slots__ = ("__weakref__", "asked", "built_on_stale", "key")
+    __slots__ = ("__weakref__", "asked", "built_on_stale", "key", "prints")
 
-    def __init__(self, key: tuple[Hashable, Hashable] | None) -> None:
-        self.key = key
+    def __init__(self) -> None:
+        self.key: tuple[Hashable, Any] | None = None
+        self.prints = Fingerprinter()
         self.asked = clock.active.monotonic()
         self.built_on_stale = False
 
 
-_keepers: _Living[_Keeper] = _Living()
+_keepers: Living[_Keeper] = Living()
 
 # Weak, so that a call leaves by itself, however it ends.
 _in_flight: ContextVar[tuple[weakref.ref[_Question], ...]] = ContextVar("stormsail.stale", default=())
@@ -85,25 +88,28 @@ class _Keeper(Fallback):
         self._name = getattr(function, "__qualname__", type(function).__qualname__)
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"{self._name} is a generator, with no one answer to keep; return a list")
-        if policy.scope is None and (hidden := callers.hidden_state(function)):
-            raise UsageError(
-                f"{self._name} uses `{hidden}`, so its answer may depend on who is asking; pass that in as "
-                "an argument, or give Stale a scope=, a function that returns the tenant (or None for all)"
-            )
+        self._function = function
+        if problem := self._hidden_caller(None):
+            raise UsageError(f"{self._name} {problem}")
+        self._hidden: dict[type | None, str | None] = {}
         self._signature = _signature(function)
         parameters = self._signature.parameters
         self._is_method = next(iter(parameters), None) == "self"
         plain = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters.values())
         self._arity = len(parameters) if plain else None
-        self._latest: tuple[Hashable, Hashable] | None = None
+        self._latest: tuple[tuple[Hashable, Any], Fingerprinter] | None = None
+        self._unrepeated: int | None = 0  # Answers so far, until some question comes twice.
         self._warned: set[str] = set()
         _keepers.add(self)
 
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        question = _Question()
         try:
-            question = _Question(self._key(args, kwargs))
+            if problem := self._hidden_caller_now(args):
+                self._warn_once("hidden", f"it {problem}")
+            else:
+                question.key = self._key(question.prints, args, kwargs)
         except Exception as error:
-            question = _Question(None)
             cause = str(error) if isinstance(error, NoFingerprintError) else type(error).__name__
             self._warn_once("key", f"its arguments or context have no key ({cause}); check key= and scope=")
         outer = [reference for reference in _in_flight.get() if reference() is not None]
@@ -121,8 +127,10 @@ class _Keeper(Fallback):
             self.answers.drop(key)
             self._warn_once("copy", f"its {type(result).__name__} cannot be copied; return plain data")
         else:
+            if self._unrepeated is not None:
+                self._watch_for_repeats(question, key in self.answers)
             self.answers.put(key, answer)
-            self._latest = question.key
+            self._latest = question.key, question.prints
 
     def forget(self, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
         self.answers.drop((weakref.ref(dependency), args[0].key))
@@ -131,7 +139,7 @@ class _Keeper(Fallback):
         question, now = args[0], clock.active.monotonic()
         answer = self.answers.get((weakref.ref(dependency), question.key), now)
         if answer is None:
-            self._explain_miss(question.key)
+            self._explain_miss(question)
             return DECLINED
         try:
             value = answer.value()
@@ -145,8 +153,22 @@ class _Keeper(Fallback):
         note_stale(self.policy.name or dependency.group, now - answer.received)
         return value
 
-    def _key(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, Hashable]:
-        policy, prints = self.policy, Fingerprinter()
+    def _hidden_caller(self, owner: type | None) -> str | None:
+        name = hidden_state.used_by(self._function, owner) if self.policy.scope is None else None
+        return name and (
+            f"uses `{name}`, so its answer may depend on who is asking; pass that in as an argument, or give "
+            "Stale a scope=, a function that returns the tenant (or None for all)"
+        )
+
+    def _hidden_caller_now(self, args: Args) -> str | None:
+        """By the first call, its class and the helpers that are written below it exist too."""
+        owner = type(args[0]) if self._is_method and args else None
+        if owner not in self._hidden:
+            self._hidden[owner] = self._hidden_caller(owner)
+        return self._hidden[owner]
+
+    def _key(self, prints: Fingerprinter, args: Args, kwargs: Kwargs) -> tuple[Hashable, Hashable]:
+        policy = self.policy
         caller = callers.from_context(prints) if policy.scope is None else prints.of(policy.scope())
         if policy.key is not None:
             return prints.of(policy.key(*args, **kwargs)), caller
@@ -158,10 +180,27 @@ class _Keeper(Fallback):
             return (prints.of_instance(args[0]), prints.of(args[1:])), caller
         return prints.of(args), caller
 
-    def _explain_miss(self, key: tuple[Hashable, Any] | None) -> None:
-        latest: Any = self._latest
-        if self.policy.scope is None and key and latest and key[0] == latest[0] and key[1] != latest[1]:
-            names = ", ".join(sorted({variable.name for variable, _ in key[1] ^ latest[1]}))
+    def _watch_for_repeats(self, question: _Question, repeated: bool) -> None:
+        """If no question ever comes twice, say why now, and not in the first outage."""
+        count = self._unrepeated = None if repeated else (self._unrepeated or 0) + 1
+        if count and count >= _ANSWERS_BEFORE_DOUBT:
+            self._explain_miss(question)
+
+    def _explain_miss(self, question: _Question) -> None:
+        if question.key is None or self._latest is None:
+            return
+        key, (latest, prints) = question.key, self._latest
+        if key[0] != latest[0]:
+            pairs = zip(prints.instances, question.prints.instances, strict=False)
+            for (kind, old), (new_kind, new) in pairs:
+                if kind is new_kind and old != new:
+                    self._warn_once(
+                        "instance",
+                        f"it was given another {kind.__name__} than when it last answered; if that does not "
+                        "change the answer, give Stale a key=, a function of the arguments that omits it",
+                    )
+        elif self.policy.scope is None and key[1] != latest[1]:
+            names = ", ".join(sorted({name for _, name, _ in key[1] ^ latest[1]}))
             self._warn_once(
                 "context",
                 f"the context variable {names} differs from when it last answered; if that does not change "

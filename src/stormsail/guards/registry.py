@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class _Living(Generic[T]):
+class Living(Generic[T]):
     """Unlike a WeakSet, it keeps order and can be read while another thread adds to it."""
 
     def __init__(self) -> None:
@@ -32,8 +32,8 @@ class _Living(Generic[T]):
         return [item for reference in self._references.copy().values() if (item := reference()) is not None]
 
 
-living: _Living[Dependency] = _Living()
-with_fallbacks: _Living[Guard] = _Living()
+living: Living[Dependency] = Living()
+with_fallbacks: Living[Guard] = Living()
 observers: dict[object, Observer] = {}
 
 # Hears each new dependency before its first call, to give it settings or shared state.
