@@ -297,3 +297,26 @@ def test_an_observing_breaker_reports_but_rejects_only_when_forced(service):
     assert dependency.available
     dependency.force_open()
     search.fails(1, CircuitOpenError)
+
+
+async def test_nested_rejections_in_a_task_group_are_not_counted():
+    inner, outer = Dependency("inner"), Dependency("outer", breaker=Breaker(1))
+    inner.force_open()
+
+    @outer.guard(fallback=type)
+    async def call(function):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(function())
+
+    async def broken():
+        raise ConnectionResetError
+
+    assert (await call(inner.guard(broken)), outer.state) == (ExceptionGroup, "closed")
+    assert (await call(broken), outer.state) == (ExceptionGroup, "open")
+
+
+def test_removing_the_breaker_ends_a_trip_that_another_process_made():
+    dependency = Dependency("payments")
+    dependency.adopt("open", "5 failures in a row", 30)
+    dependency.configure(breaker=None)
+    assert dependency.state == "closed"

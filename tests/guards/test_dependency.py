@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import gc
 import inspect
@@ -285,6 +286,29 @@ def test_shared_state_stands_in_for_the_limits(run):
     assert (run(guard), fleet.slots) == (RateLimitedError, 1)
     fleet.slots = 0
     assert (run(guard), fleet.slots, dependency.snapshot().slots_in_use) == (BulkheadFullError, 0, 0)
+
+
+async def test_a_shared_slot_goes_back_if_its_caller_is_dropped_while_it_asks():
+    dependency, fleet = Dependency("x", bulkhead=Bulkhead(1)), Fleet()
+    asked, dropped, freed = threading.Event(), threading.Event(), threading.Event()
+    fleet.take_slot = lambda policy: asked.set() or dropped.wait()
+    fleet.free_slot = freed.set
+    dependency.share(fleet)
+    call = dependency.guard(asyncio.sleep)(0)
+    call.send(None)
+    asked.wait()
+    call.close()
+    dropped.set()
+    assert freed.wait(5)
+
+
+def test_a_guard_above_a_context_manager_is_an_error():
+    async def opened():
+        yield
+
+    for manager in (contextlib.contextmanager(lambda: (yield)), contextlib.asynccontextmanager(opened)):
+        with pytest.raises(UsageError, match="put the guard below"):
+            Dependency("x").guard(manager)
 
 
 def test_type_checkers_see_the_guarded_signatures(tmp_path):

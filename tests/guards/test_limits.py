@@ -191,3 +191,18 @@ async def test_a_waiter_whose_breaker_opened_leaves_its_turn_unspent(clock, sett
     now = clock.monotonic()
     assert dependency.guard(clock.monotonic)() == now
     await cancel(first)
+
+
+async def test_the_wall_clock_moves_no_rate_limit_or_timeout(clock, settle):
+    dependency = Dependency("sms", rate_limit=RateLimit(1, per=60), timeout=5)
+    send = dependency.guard(asyncio.Event().wait, fallback=type)
+    first = asyncio.create_task(send())
+    await settle()
+    wall = clock.wall()
+    clock.wall = lambda: wall + 3600
+    clock.advance(4)
+    assert await send() is RateLimitedError
+    await settle()
+    assert not first.done()
+    clock.advance(1)
+    assert issubclass(await first, TimeoutError)

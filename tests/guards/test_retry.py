@@ -152,3 +152,25 @@ async def test_a_task_that_outlives_the_block_is_free_of_its_deadline(clock):
         task = asyncio.create_task(Dependency("menus").guard(call)())
     clock.advance(2)
     assert await task is None
+
+
+@pytest.mark.parametrize("error", [ConnectionRefusedError, NotSentError])
+@pytest.mark.parametrize("inner_is", ["another", "the same", "the same with only a breaker"])
+def test_a_call_is_not_repeated_because_a_guarded_call_inside_it_was_not_sent(service, inner_is, error):
+    retry = Retry(delay=0)
+    payments = Dependency("payments", breaker=Breaker(99), retry=None if "only" in inner_is else retry)
+
+    @(Dependency("audit") if inner_is == "another" else payments).guard
+    def after_the_charge():
+        raise error
+
+    for idempotent, calls in ((False, 1), (True, 3)):
+        charge = service(payments, after_the_charge, retry=retry, idempotent=idempotent)
+        charge.fails(1, error)
+        assert charge.calls == calls
+
+
+def test_one_error_object_may_be_raised_by_call_after_call(service):
+    call = service(Dependency("menus", breaker=None, retry=Retry(delay=0)), NotSentError())
+    call.fails(2, NotSentError)
+    assert call.calls == 6

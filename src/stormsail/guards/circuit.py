@@ -99,7 +99,7 @@ class Circuit:
                 window = policy.new_window() if policy else None
                 if not (window and phase.window and old and policy and _same_window(old, policy)):
                     phase.window = window
-            elif phase.source == "breaker" and policy is None:
+            elif phase.source in ("breaker", "shared") and policy is None:
                 self._move(State.CLOSED, "the breaker was removed")
             elif phase.source == "breaker" and policy and phase.state is State.OPEN:
                 phase.until = phase.since + policy.cooldown_after(self._failed_probes)

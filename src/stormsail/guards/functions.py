@@ -135,7 +135,9 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
                 verdict = mark.leave(error) if mark else None
-                ending = gate.fail(ticket, started, error, verdict, release=not (job and job.straggling))
+                ending = gate.fail(
+                    ticket, started, error, verdict, release=not (job and job.straggling), caller=guard
+                )
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
                         guard.forget(dependency, *kept)
@@ -151,6 +153,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                     gate.succeed(ticket, started)
                 else:
                     untried = False
+                    kept = None if mark.failure else kept  # What a failed request gave is no good answer.
                     mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)
@@ -209,7 +212,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 if guard.fails_if is not None and guard.fails_if(result):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                ending = gate.fail(ticket, started, error, mark.leave(error) if mark else None)
+                ending = gate.fail(ticket, started, error, mark.leave(error) if mark else None, caller=guard)
                 if ending is None:
                     if kept is not None and isinstance(error, Exception):
                         guard.forget(dependency, *kept)
@@ -220,6 +223,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                     gate.succeed(ticket, started)
                 else:
                     untried = False
+                    kept = None if mark.failure else kept  # What a failed request gave is no good answer.
                     mark.succeed(ticket, started)
                 if kept is not None:
                     guard.remember(dependency, *kept, result)

@@ -9,10 +9,7 @@ from __future__ import annotations
 import math
 
 from stormsail import clock, context, events, outcome
-from stormsail.errors import (
-    CallTimeoutError,
-    RejectedError,
-)
+from stormsail.errors import CallTimeoutError, RejectedError
 from stormsail.guards import deadlines
 from stormsail.guards.admission import Admission
 from stormsail.guards.circuit import Phase
@@ -64,6 +61,7 @@ class Gate(Admission):
         ending: Outcome | None = None,
         *,
         release: bool = True,
+        caller: object = None,
     ) -> Outcome | None:
         """Report an attempt that raised. The outcome is None unless a retry or a fallback may follow."""
         if release:
@@ -79,13 +77,15 @@ class Gate(Admission):
             put_step_in_doubt()
         seconds = clock.active.monotonic() - started if self._timed else 0.0
         answered = ending in (Outcome.OK, Outcome.REFUSED)
-        if isinstance(error, RejectedError | DeadlineError):
+        if _stopped_by_a_guard(error):
             self.circuit.abandon(ticket)
         elif answered:
             self.circuit.succeed(ticket, seconds)
         else:
             self.circuit.fail(ticket, seconds, type(error).__name__)
         self._measure(ending, seconds)
+        if ending is Outcome.NOT_SENT and _from_inner_call(error, id(caller or self.circuit), started):
+            return Outcome.UNKNOWN  # This call may have acted before it made that one.
         return None if answered else ending
 
     def outcome_of(self, error: BaseException, default: Outcome | None = None) -> Outcome:
@@ -111,7 +111,7 @@ class Gate(Admission):
         self, retry: Retry | None, idempotent: bool, failures: int, error: Exception, ending: Outcome
     ) -> float | None:
         """Seconds until the next attempt, or None to give up now."""
-        if retry is None or failures >= retry.attempts or isinstance(error, RejectedError | DeadlineError):
+        if retry is None or failures >= retry.attempts or _stopped_by_a_guard(error):
             return None
         if ending is Outcome.UNKNOWN and not idempotent:
             return None
@@ -129,6 +129,29 @@ class Gate(Admission):
                 meter.call(ending, seconds)
             except Exception:
                 events.log_ignored(meter.call)
+
+
+class _Sighting:
+    """Kept on an error. It is no plain data, so that a saga does not store it."""
+
+    def __init__(self, caller: int) -> None:
+        self.caller = caller
+        self.at = clock.active.monotonic()
+
+
+def _from_inner_call(error: Exception, caller: int, started: float) -> bool:
+    """Whether another guard saw it during this attempt. A mock may raise one object again and again."""
+    now = _Sighting(caller)
+    before: _Sighting = vars(error).get("_seen", now)
+    vars(error)["_seen"] = now
+    return before.caller != caller and started <= before.at <= now.at
+
+
+def _stopped_by_a_guard(error: Exception) -> bool:
+    """A rejection or a deadline, or a task group's bundle of them, says nothing about this dependency."""
+    if isinstance(error, ExceptionGroup):
+        return all(map(_stopped_by_a_guard, error.exceptions))
+    return isinstance(error, RejectedError | DeadlineError)
 
 
 def put_step_in_doubt() -> None:

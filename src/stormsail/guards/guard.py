@@ -67,6 +67,11 @@ class Guard:
         )
 
     def _check(self) -> None:
+        if _is_context_manager(self.function):
+            raise UsageError(
+                f"{self.name} returns a context manager, whose body would run outside its guard;"
+                " put the guard below @contextmanager or @asynccontextmanager"
+            )
         if not isinstance(self.idempotent, bool):
             raise SettingError(f"idempotent must be True or False, not {self.idempotent!r}")
         if self.fails_if is not None:
@@ -148,6 +153,11 @@ def _is(kind: Callable[[Any], bool], function: Any) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     return kind(function) or kind(type(function).__call__)
+
+
+def _is_context_manager(function: Any) -> bool:
+    made_by = getattr(getattr(function, "__code__", None), "co_qualname", None)
+    return made_by in ("contextmanager.<locals>.helper", "asynccontextmanager.<locals>.helper")
 
 
 def _takes_one_argument(function: Callable[..., Any]) -> bool:

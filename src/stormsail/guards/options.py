@@ -63,7 +63,7 @@ class Settings:
         return dict(vars(self))
 
 
-_POLICIES = {
+POLICIES = {
     "breaker": (Breaker, "Breaker(failures=5)"),
     "bulkhead": (Bulkhead, "Bulkhead(20)"),
     "rate_limit": (RateLimit, "RateLimit(100, per=60)"),
@@ -74,8 +74,8 @@ _POLICIES = {
 
 def checked(name: str, value: Any) -> Any:
     """One option in its stored form."""
-    if name in _POLICIES:
-        kind, example = _POLICIES[name]
+    if name in POLICIES:
+        kind, example = POLICIES[name]
         if value is not None and not isinstance(value, kind):
             raise SettingError(f"{name} must be None or like {example}, not {value!r}")
         return value

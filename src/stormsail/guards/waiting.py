@@ -119,7 +119,7 @@ class _OnLoop:
         pool.submit(job)
         try:
             return await asyncio.wrap_future(future)
-        except asyncio.CancelledError:
+        except BaseException:  # Cancelled, or closed along with its loop.
             future.add_done_callback(lambda done: done.cancelled() or done.exception() or undo(done.result()))
             raise
 
