@@ -152,3 +152,23 @@ def test_an_unreadable_file_is_refused(file, content, complaint):
         file.write_bytes(content)
     with pytest.raises(SettingError, match=complaint):
         load_settings(file)
+
+
+@pytest.mark.parametrize(
+    "meant", ["COURIER__TIMEOUT", "SMS_EU__RETRY_BUDGET__RATIO", "SMS__BREAKER__SLOW_RATE"]
+)
+def test_a_variable_with_single_underscores_is_refused(meant, monkeypatch):
+    monkeypatch.setenv(f"STORMSAIL_{meant.replace('__', '_')}", "1")
+    with pytest.raises(SettingError, match=f"did you mean STORMSAIL_{meant}"), load_settings():
+        pass
+
+
+def test_loading_a_file_again_reloads_it(courier, load):
+    load("[courier]\ntimeout = 9")
+    load("[courier]\nbulkhead = 3")
+    assert courier.settings.timeout == Dependency("courier", timeout=2).settings.timeout == 2
+
+
+def test_a_long_retry_delay_is_not_cut_to_the_default_cap(courier, load):
+    load("[courier]\nretry.delay = '2m'")
+    assert courier.settings.retry == Retry(delay=120)

@@ -39,9 +39,8 @@ class _Change(NamedTuple):
 class LoadedSettings:
     """What `load_settings` returns. It goes on applying to new dependencies until it is closed."""
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        # Absolute, so that a daemon's change of directory does not break a reload.
-        self.path = None if path is None else Path(path).expanduser().absolute()
+    def __init__(self, path: Path | None) -> None:
+        self.path = path
         self._tables = _Tables({}, {})
         self._changes: WeakKeyDictionary[Dependency, _Change] = WeakKeyDictionary()
         self._closed = False
@@ -88,6 +87,8 @@ class LoadedSettings:
         """Put back the code's own settings."""
         with self._lock:
             self._closed = True
+            if _open.get(self.path) is self:
+                del _open[self.path]
             self._stop_listening()
             self._switch_to(_Tables({}, {}))
 
@@ -118,9 +119,21 @@ class LoadedSettings:
             dependency.configure(**different)
 
 
+_open: dict[Path | None, LoadedSettings] = {}
+
+
 def load_settings(path: str | os.PathLike[str] | None = None) -> LoadedSettings:
-    """Apply a TOML file, if given, and then STORMSAIL_* variables, to dependencies present and future."""
-    return LoadedSettings(path)
+    """Apply a TOML file, if given, and then STORMSAIL_* variables, to dependencies present and future.
+
+    Loading a file again reloads it. A second layer would take the first one's values for the code's.
+    """
+    # Absolute, so that a daemon's change of directory does not break a reload.
+    file = None if path is None else Path(path).expanduser().absolute()
+    if loaded := _open.get(file):
+        loaded.reload()
+    else:
+        loaded = _open[file] = LoadedSettings(file)
+    return loaded
 
 
 def _living_names() -> set[str]:

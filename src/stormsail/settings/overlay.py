@@ -9,18 +9,10 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from stormsail.errors import SettingError
-from stormsail.guards import Breaker, Bulkhead, Maintenance, RateLimit, Retry, RetryBudget
-from stormsail.guards.options import checked
-from stormsail.settings.sources import Assignment
+from stormsail.guards import Breaker, Maintenance, Retry
+from stormsail.guards.options import POLICIES, checked
+from stormsail.settings.sources import OPTIONS, Assignment
 
-_POLICIES: dict[str, type] = {
-    "breaker": Breaker,
-    "bulkhead": Bulkhead,
-    "rate_limit": RateLimit,
-    "retry": Retry,
-    "retry_budget": RetryBudget,
-}
-_OPTIONS = (*_POLICIES, "timeout", "maintenance")
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
@@ -33,8 +25,8 @@ def overlay(own: dict[str, Any], assignments: Iterable[Assignment]) -> dict[str,
     changed = {}
     for option, given in by_option.items():
         try:
-            _check_key(option, _OPTIONS, "a dependency")
-            build = _policy if option in _POLICIES else _whole
+            _check_key(option, OPTIONS, "a dependency")
+            build = _policy if option in POLICIES else _whole
             changed[option] = checked(option, build(option, own.get(option), given))
         except SettingError as error:
             origins = " and ".join(dict.fromkeys(assignment.origin for assignment in given))
@@ -57,7 +49,7 @@ def _whole(option: str, own: object, given: list[Assignment]) -> Any:
 
 
 def _policy(option: str, own: object, given: list[Assignment]) -> Any:
-    kind = _POLICIES[option]
+    kind = POLICIES[option][0]
     fields: dict[str, Any] = {}
     on = True
     for _, keys, value, _ in given:
@@ -73,6 +65,8 @@ def _policy(option: str, own: object, given: list[Assignment]) -> Any:
         return None
     # The default breaker's five failures must not outvote a failure rate that is given here.
     inherited = {} if own is None or own == Breaker() else vars(own)
+    if isinstance(own, Retry) and own.max_delay == Retry(delay=own.delay).max_delay:
+        inherited = inherited | {"max_delay": None}  # Nor must the default cap cut a longer delay short.
     return _build(option, kind, inherited | fields)
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stormsail.errors import SettingError
+from stormsail.guards.options import POLICIES
 
 MAX_FILE_BYTES = 1 << 20
 PREFIX = "STORMSAIL_"
+OPTIONS = (*POLICIES, "timeout", "maintenance")
 
 
 class Assignment(NamedTuple):
@@ -39,7 +41,11 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:
     """STORMSAIL_PAYMENTS__BREAKER__FAILURES=3. An empty variable counts as unset, as Compose writes those."""
     # Sorted, so that a whole option comes before its fields.
     for variable, text in sorted(environment.items()):
-        if variable.startswith(PREFIX) and "__" in variable and text.strip():
+        if not variable.startswith(PREFIX) or not text.strip():
+            continue
+        if "__" not in variable:
+            _check_separators(variable)
+        else:
             name, *keys = variable.removeprefix(PREFIX).split("__")
             yield from _spread(Assignment(name, tuple(map(str.lower, keys)), _value(text.strip()), variable))
 
@@ -47,6 +53,13 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:
 def in_environment(name: str) -> str:
     """How a dependency's name is spelt in a variable: "sms-eu" is SMS_EU."""
     return re.sub(r"[\W_]+", "_", name).strip("_").upper()
+
+
+def _check_separators(variable: str) -> None:
+    options = "|".join(sorted(OPTIONS, key=len, reverse=True))
+    if slip := re.fullmatch(f"({PREFIX}.+?)_({options})(?:_(.+))?", variable, re.I):
+        meant = "__".join(filter(None, slip.groups()))
+        raise SettingError(f"{variable}: two underscores separate a setting's parts; did you mean {meant}?")
 
 
 def _spread(assignment: Assignment) -> Iterator[Assignment]:
