@@ -1,5 +1,6 @@
 import sqlite3
 from contextlib import closing
+from dataclasses import make_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -7,7 +8,7 @@ import pydantic
 import pytest
 
 from stormsail.errors import SettingError, UnstorableError, UsageError
-from stormsail.isolation import BelowFloorError, keyed, ledger, once, prune, records
+from stormsail.isolation import BelowFloorError, KeyPrunedError, keyed, ledger, once, prepare, prune, records
 from tests.isolation.service import Step
 
 
@@ -49,6 +50,44 @@ def test_equal_arguments_are_a_duplicate_however_they_are_passed(db):
         assert open_trip(db) == open_trip(db, None) == open_trip(db=db, details=None) == 1
         assert open_trip(db, {"a": 1, "b": {2, 3}}) == open_trip(db, {"b": {3, 2}, "a": 1}) == 2
         assert [open_trip(db, Trip(price=price)) for price in (1, 2, 1)] == [3, 4, 3]
+
+
+def test_arguments_that_only_look_alike_in_json_are_other_operations(db):
+    credit, debit = (make_dataclass(name, ["amount"]) for name in ("Credit", "Debit"))
+    with keyed("k"):
+        lines = [credit(5), debit(5), {"amount": 5}, [{"line": credit(5)}], [{"line": debit(5)}]]
+        assert [open_trip(db, line) for line in lines * 2] == [1, 2, 3, 4, 5] * 2
+
+
+def test_a_call_that_is_run_again_does_not_repeat_its_adds_in_another_database(db):
+    failures = [KeyError]
+
+    @once
+    def reserve(orders):
+        for _ in range(2):
+            records(db, "trips").add(1, "seats", 1)
+        if failures:
+            raise failures.pop()
+
+    db.execute("INSERT INTO trips (id) VALUES (1)")
+    with closing(sqlite3.connect(":memory:")) as orders:
+        with keyed("k"), pytest.raises(KeyError):
+            reserve(orders)
+        with keyed("k"):
+            reserve(orders)
+    assert records(db, "trips").get(1)["seats"] == 2
+
+
+def test_a_ledger_that_was_restored_without_its_rows_still_refuses_pruned_keys(db, clock):
+    prepare(db)
+    db.execute("DELETE FROM stormsail_once")
+    step = Step()
+    with step.attempt():
+        open_trip(db)
+    clock.advance(7200)
+    assert prune(db, older_than=3600) == 1
+    with step.attempt(), pytest.raises(KeyPrunedError):
+        open_trip(db)
 
 
 def test_a_result_with_no_annotation_keeps_its_types(db):

@@ -17,7 +17,7 @@ from stormsail.isolation import (
     serving,
 )
 from tests.connections.clients import OPENERS, settled
-from tests.isolation.service import Flights, Gate, Seat, Step, add, for_client
+from tests.isolation.service import Flights, Gate, Seat, Step, add, for_client, transition
 
 pytestmark = pytest.mark.parametrize("kind", OPENERS)
 
@@ -140,6 +140,25 @@ async def test_an_add_inside_belongs_to_that_call(place, client):
     assert place.balance() == 80
     with step.undo():
         await client.run(give_back)
+    assert place.balance() == 100
+
+
+async def test_equal_writes_inside_one_call_each_count(place, client):
+    async def check_out(db, prices: list[int]) -> None:
+        for price in prices:
+            await settled(transition(db, "ada", "state", "PENDING", "PAYING"))
+            await settled(add(db, "ada", -price))
+            await settled(transition(db, "ada", "state", "PAYING", "PENDING"))
+
+    async def give_back(db, _) -> None:
+        await settled(add(db, "ada", 0))
+
+    step, check_out = Step(), once(for_client(client, check_out))
+    give_back = check_out.undo(for_client(client, give_back))
+    for _ in range(2):
+        await request(client, step.headers(), check_out, [10, 10, 5])
+    assert (place.balance(), place.value(place.version)) == (75, 9)
+    await request(client, step.headers(undoing=True), give_back)
     assert place.balance() == 100
 
 

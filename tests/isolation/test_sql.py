@@ -114,6 +114,18 @@ async def test_an_old_snapshot_does_not_take_a_pruned_key_for_new(place, client,
     assert place.balance() == 90
 
 
+@pytest.mark.parametrize("kind", BOTH)
+async def test_an_undo_finds_its_add_however_the_id_is_spelt(place, client):
+    id_type = "uuid" if place.database == "postgresql" else "CHAR(32)"
+    place.direct.execute(f"CREATE TABLE tills (id {id_type} PRIMARY KEY, cash integer)")
+    step, id = Step(), uuid.UUID(int=0xABC)
+    place.direct.execute(f"INSERT INTO tills VALUES ('{id.hex}', 0)")
+    with step.attempt():
+        assert await client.run(lambda db: records(db, "tills").add(id, "cash", 5)) == 5
+    with step.undo():
+        assert await client.run(lambda db: records(db, "tills").add(id.hex, "cash", -5)) == 0
+
+
 class Base(DeclarativeBase):
     pass
 
@@ -168,6 +180,8 @@ async def test_django_models_keep_exact_money(client):
         for _ in range(2):
             with keyed("k"):
                 assert accounts.add(account.pk, "balance", Decimal("0.20")) == Decimal("0.30")
+        with pytest.raises(FieldError, match="exactly"):
+            accounts.add(account.pk, "balance", Decimal("0.005"))
         accounts.update(account.pk, lambda row: {"balance": row["balance"] * 3})
         return list(Account.objects.values_list("balance", flat=True))
 

@@ -33,6 +33,14 @@ class Caller(NamedTuple):
     delivery: str  # Shared by all that is done for one arrival of one request, or one local attempt.
     scope: str = ""  # The enclosing `once` call.
     step: StepContext | None = None
+    calls: dict[tuple[str, ...], int] | None = None  # What the enclosing `once` call has asked for so far.
+
+    def numbered(self, content: str, *subject: str) -> str:
+        """A `once` call takes effect once as a whole, so a call that it repeats is no duplicate."""
+        if self.calls is None:
+            return content
+        number = self.calls[content, *subject] = self.calls.get((content, *subject), 0) + 1
+        return f"{content}#{number}"
 
 
 _declared: ContextVar[Caller | None] = ContextVar("stormsail.caller", default=None)

@@ -16,7 +16,6 @@ lose one, so it is an error.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Awaitable, Callable
 
 import msgspec
@@ -24,6 +23,7 @@ import msgspec
 from stormsail import keys
 from stormsail.errors import UsageError
 from stormsail.isolation.backend import Backend
+from stormsail.isolation.digests import digest
 from stormsail.isolation.errors import AlreadyUndoneError, ChangedRetryError, KeyPrunedError
 from stormsail.isolation.identity import Caller
 from stormsail.values import Stored
@@ -47,10 +47,6 @@ class Contents(msgspec.Struct, omit_defaults=True):
 _decode = msgspec.json.Decoder(Contents).decode
 
 
-def digest(data: bytes) -> str:
-    return hashlib.blake2b(data, digest_size=16).hexdigest()
-
-
 def horizon_at(time: float) -> str:
     """Text that sorts after the pages of all steps begun before `time`, and before all other pages."""
     return keys.step_key(max(time, 0)).partition("-")[0]
@@ -64,7 +60,7 @@ class Page:
         # A key with no time in it sorts after every horizon. It could not be told from a new key once
         # its page was gone, so it is never pruned.
         mark = "~" if keys.born_at(caller.key) is None else ""
-        self.id = f"{mark}{caller.key}/{digest(msgspec.json.encode((caller.scope, subject)))}"
+        self.id = f"{mark}{caller.key}/{digest((caller.scope, subject))}"
 
     async def claim(self) -> list[Entry]:
         text, horizon = await self._backend.claim(self.id, keys.born_at(self._caller.key))

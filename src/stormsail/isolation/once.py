@@ -11,11 +11,12 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 import msgspec
 
 from stormsail import validate
-from stormsail.connections import library_of, run_sync
+from stormsail.connections import run_sync
 from stormsail.errors import UnstorableError, UsageError
 from stormsail.isolation.backend import Backend, backend_for
+from stormsail.isolation.digests import digest_of_arguments
 from stormsail.isolation.identity import Caller, acting_for, current_caller
-from stormsail.isolation.ledger import Entry, Page, digest
+from stormsail.isolation.ledger import Entry, Page
 from stormsail.values import Codec, Stored, codec_for
 
 P = ParamSpec("P")
@@ -34,18 +35,6 @@ class Once(Protocol[P, R_co]):
 
     def undo(self, function: Callable[Concatenate[D, Any, ...], R]) -> Callable[[D], R]:
         """Declare `function(database, result)` as the undo. It is then called with the database alone."""
-
-
-def _plain(value: Any) -> Any:
-    kind: type = type(value)
-    if ("pydantic", "BaseModel") in library_of(kind):
-        return value.model_dump(round_trip=True)
-    if library_of(kind)[0][0] == "bson":
-        return repr(value)
-    raise TypeError(f"a {kind.__name__} is not plain data")
-
-
-_canonical = msgspec.json.Encoder(enc_hook=_plain, order="sorted").encode
 
 
 class _Function:
@@ -89,7 +78,7 @@ class _Function:
     async def call(
         self, backend: Backend, caller: Caller, scope: str, /, *args: Any, **kwargs: Any
     ) -> Stored:
-        with acting_for(caller._replace(scope=scope)):
+        with acting_for(caller._replace(scope=scope, calls={})):
             result = self.function(*args, **kwargs)
             if self.is_async:
                 result = await result
@@ -136,7 +125,7 @@ class _Action:
                     "or do new work inside `with going_forward():`"
                 )
             try:
-                content = digest(_canonical(arguments))
+                content = caller.numbered(digest_of_arguments(arguments), self._name)
             except TypeError as error:
                 raise UnstorableError(
                     f"the arguments of {action.name} tell one call from another, and {error}; pass its id"

@@ -32,7 +32,11 @@ _CLAIM, _CLAIM_OLD = (
     for lock in ("", " FOR SHARE")
 )
 _WRITE = f"UPDATE {LEDGER} SET page = :page WHERE id = :id"
-_RAISE_HORIZON = f"UPDATE {LEDGER} SET page = :horizon WHERE id = '{HORIZON_ID}' AND page < :horizon"
+# The row is missing from a table that was made from a dump of the schema.
+_RAISE_HORIZON = (
+    f"INSERT INTO {LEDGER} VALUES ('{HORIZON_ID}', :horizon) "
+    f"ON CONFLICT (id) DO UPDATE SET page = excluded.page WHERE {LEDGER}.page < excluded.page"
+)
 _DELETE = (
     f"DELETE FROM {LEDGER} WHERE id IN "
     f"(SELECT id FROM {LEDGER} WHERE id > '{FIRST_PAGE}' AND id < :before ORDER BY id LIMIT :limit) "

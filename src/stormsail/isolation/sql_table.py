@@ -139,6 +139,15 @@ class SqliteTable(SqlTable):
 
     _types: dict[str, str]
 
+    def __init__(self, connection: Connection, table: Any, key: str | None, version: str | None) -> None:
+        super().__init__(connection, table, key, version)
+        # Django declares no scale here, and yet rounds to the model's when it reads.
+        self._model_types = {
+            field.column: f"DECIMAL({field.max_digits}, {field.decimal_places})"
+            for field in (table._meta.concrete_fields if hasattr(table, "_meta") else ())
+            if hasattr(field, "decimal_places")
+        }
+
     async def read(self, id: Any, *, lock: bool) -> Row | None:
         if lock:
             # A transaction that reads first cannot wait for the write lock: it fails at once.
@@ -146,6 +155,9 @@ class SqliteTable(SqlTable):
         *schema, name = self._parts
         columns = await self._connection.execute(f"PRAGMA {'.'.join([*schema, 'table_xinfo'])}({name})")
         self._types = {column["name"]: column["type"].upper() for column in columns}
+        self._types |= {
+            name: full for name, full in self._model_types.items() if self._types.get(name) == "DECIMAL"
+        }
         row = await self._select(self._bindable(self.key, id))
         return None if row is None else self._decoded(row)
 

@@ -15,6 +15,7 @@ from stormsail.connections import Row
 from stormsail.errors import ConflictError, UsageError
 from stormsail.isolation import exact
 from stormsail.isolation.backend import Backend, Number, Table
+from stormsail.isolation.digests import id_text
 from stormsail.isolation.errors import BelowFloorError, FieldError, RecordNotFoundError, StateError
 from stormsail.isolation.identity import Caller, current_caller
 from stormsail.isolation.ledger import Entry, Page
@@ -81,9 +82,12 @@ class Updates:
                 return written
         raise ConflictError(f"{self._describe(id)} keeps changing; nothing was written, so try again")
 
+    def _subject(self, id: object, field: str, label: str) -> tuple[str, ...]:
+        return self._table.name, id_text(id), field, label
+
     async def _page(self, caller: Caller, kind: str, id: object, field: str, label: str) -> Page:
         what = f"{kind} on {self._describe(id, field)}"
-        page = Page(self._backend, caller, what, kind, self._table.name, str(id), field, label)
+        page = Page(self._backend, caller, what, kind, *self._subject(id, field, label))
         await page.claim()
         return page
 
@@ -120,6 +124,8 @@ class Updates:
                 lambda: self._increment(id, field, amount, floor), one_write=True
             )
 
+        content = caller.numbered(str(amount.as_integer_ratio()), *self._subject(id, field, label))
+
         async def action() -> Stored:
             return _stored((amount, await self._increment(id, field, amount, floor)))
 
@@ -135,7 +141,7 @@ class Updates:
             if caller.undoing:
                 return await page.close(reverse)
             # By delivery, since a service that works out the amount may get another for a duplicate.
-            return await page.apply(str(amount.as_integer_ratio()), caller.delivery, action, _REMEDY)
+            return await page.apply(content, caller.delivery, action, _REMEDY)
 
         return _loaded(await self._backend.atomically(body))[1]
 
@@ -161,6 +167,8 @@ class Updates:
                 lambda: self._move(id, field, states, target), one_write=True
             )
 
+        content = caller.numbered(repr((states, target)), *self._subject(id, field, label))
+
         async def action() -> Stored:
             return _stored(await self._move(id, field, states, target))
 
@@ -175,7 +183,7 @@ class Updates:
                 if not (_loaded(await page.close(whether_moved)) or caller.scope):
                     return _stored(None)
                 page = await self._page(caller, "transition back", id, field, label)
-            return await page.apply(repr((states, target)), caller.attempt, action, "or have its own label=")
+            return await page.apply(content, caller.attempt, action, "or have its own label=")
 
         return _loaded(await self._backend.atomically(body))
 

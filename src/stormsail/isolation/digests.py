@@ -1,0 +1,50 @@
+"""Tells one operation from another: equal for a duplicate, however it is spelt, and for nothing else."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import Any
+
+import msgspec
+
+from stormsail.connections import library_of
+from stormsail.values import classes
+
+_UUID = re.compile(r"[0-9a-fA-F]{8}(-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}")
+
+
+def _foreign(value: Any) -> str:
+    kind: type = type(value)
+    if library_of(kind)[0][0] == "bson":
+        return repr(value)
+    raise TypeError(f"a {kind.__name__} is not plain data")
+
+
+_canonical = msgspec.json.Encoder(enc_hook=_foreign, order="sorted").encode
+
+
+def digest(value: object) -> str:
+    return hashlib.blake2b(_canonical(value), digest_size=16).hexdigest()
+
+
+def _with_classes(value: Any) -> Any:
+    """In JSON alone, Credit(5) and Debit(5) are the same."""
+    if (fields := classes.fields_of(value)) is not None:
+        return {f"class {type(value).__name__}": _with_classes(fields)}
+    if isinstance(value, dict):
+        return {key: _with_classes(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_classes(item) for item in value]
+    return value
+
+
+def digest_of_arguments(arguments: list[Any]) -> str:
+    """Raises TypeError for what is not plain data."""
+    return digest(_with_classes(arguments))
+
+
+def id_text(id: object) -> str:
+    """An undo may have as text, in either case and with or without hyphens, what its step had as a UUID."""
+    text = str(id)
+    return text.replace("-", "").lower() if _UUID.fullmatch(text) else text
