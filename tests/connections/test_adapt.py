@@ -2,7 +2,8 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from unittest import mock
 
 import pytest
 import sqlalchemy
@@ -75,6 +76,46 @@ async def test_two_tasks_cannot_interleave_blocks_on_one_connection(client):
         await connection.atomically(release.wait)
     release.set()
     assert await first
+
+
+@contextmanager
+def cancelled_after(connection, beginning):
+    """As when a timeout strikes while the server's answer is on its way."""
+    execute = connection._execute
+
+    async def cancelling(sql, values):
+        rows = await execute(sql, values)
+        if sql.startswith(beginning):
+            raise asyncio.CancelledError
+        return rows
+
+    with mock.patch.object(connection, "_execute", cancelling):
+        yield
+
+
+@pytest.mark.parametrize("kind", ["postgresql/psycopg-autocommit"])
+async def test_a_block_that_is_cancelled_as_it_begins_does_not_keep_later_ones_from_committing(place, client):
+    connection = adapt(client.raw)
+    with cancelled_after(connection, "BEGIN"), pytest.raises(asyncio.CancelledError):
+        await connection.atomically(lambda: connection.execute(INSERT, {"flight": "lost"}))
+    await connection.atomically(lambda: connection.execute(INSERT, {"flight": "kept"}))
+    assert place.seats() == ["kept"]
+
+
+@pytest.mark.parametrize("kind", ["postgresql/psycopg-async"])
+async def test_a_block_that_is_cancelled_as_an_inner_one_begins_is_rolled_back_whole(place, client):
+    connection = adapt(client.raw)
+
+    async def outer():
+        await connection.execute(INSERT, {"flight": "lost"})
+        with cancelled_after(connection, "SAVEPOINT"):
+            await connection.atomically(asyncio.Event().wait)
+
+    await connection.execute(INSERT, {"flight": "kept"})
+    with pytest.raises(asyncio.CancelledError):
+        await connection.atomically(outer)
+    await client.raw.commit()
+    assert place.seats() == ["kept"]
 
 
 def test_in_transaction_follows_the_driver():

@@ -27,6 +27,11 @@ _innermost: dict[int, object] = {}
 _entered: ContextVar[tuple[object, ...]] = ContextVar("stormsail.blocks", default=())
 
 
+def depth() -> int:
+    """How many blocks the running code is inside."""
+    return len(_entered.get())
+
+
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """The result of a coroutine that uses only blocking connections."""
     try:

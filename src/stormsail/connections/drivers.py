@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from typing import Any
 
-from stormsail.connections.base import Connection, Finish, Row, rows_of
+from stormsail.connections.base import Connection, Finish, Row, depth, rows_of
 
 
 def sqlite_autocommits(raw: Any) -> bool:
@@ -24,9 +25,17 @@ class _Driver(Connection):
 
     async def _begin(self, nested: bool) -> Finish:
         if self.in_transaction:
-            await self._execute("SAVEPOINT stormsail", ())
-            return self._leave_savepoint
-        ours = await self._open_transaction()
+            # A name for each depth, since a cancellation can leave an inner block's savepoint behind.
+            savepoint = f"stormsail_{depth()}"
+            await self._execute(f"SAVEPOINT {savepoint}", ())
+            return functools.partial(self._leave_savepoint, savepoint)
+        try:
+            ours = await self._open_transaction()
+        except BaseException:
+            # Cancelled after the server began. In autocommit mode nobody would ever commit what follows.
+            if self.in_transaction:
+                await self._execute("ROLLBACK", ())
+            raise
 
         async def finish(error: BaseException | None) -> None:
             try:
@@ -39,12 +48,12 @@ class _Driver(Connection):
 
         return finish
 
-    async def _leave_savepoint(self, error: BaseException | None) -> None:
+    async def _leave_savepoint(self, savepoint: str, error: BaseException | None) -> None:
         if error is not None:
             if not self.in_transaction:
                 return
-            await self._execute("ROLLBACK TO stormsail", ())
-        await self._execute("RELEASE stormsail", ())
+            await self._execute(f"ROLLBACK TO {savepoint}", ())
+        await self._execute(f"RELEASE {savepoint}", ())
 
 
 class Sqlite(_Driver):
