@@ -158,6 +158,17 @@ def test_a_copy_of_the_store_is_not_the_store_but_a_link_to_it_is(tmp_path):
     assert sql(database.url, "SELECT id FROM stormsail.runs") == [("x",)]
 
 
+@every_client
+async def test_a_store_that_was_migrated_since_the_last_enqueue_is_refused(client, url, store):
+    database = database_at(store)
+    for name in ("x", "y"):
+        await client.run(lambda connection, name=name: enqueue(database, new_run(name), connection))
+    sql(url, "UPDATE stormsail.format SET version = 99")
+    with pytest.raises(StoreError, match="upgrade Stormsail"):
+        await client.run(lambda connection: enqueue(database, new_run("z"), connection))
+    assert sql(url, "SELECT id FROM stormsail.runs ORDER BY id") == [("x",), ("y",)]
+
+
 def test_the_applications_role_needs_only_to_read_and_insert_runs(empty_postgres):
     database = database_at(empty_postgres)
     database.prepare()

@@ -85,6 +85,47 @@ def test_a_commit_that_the_network_fails_takes_effect_once(url, join, fault, wor
 
 
 @on_postgresql
+def test_a_lost_commit_is_checked_again_whatever_the_check_fails_with(url, join, monkeypatch):
+    with Link(url) as link:
+        a = join("a", url=link.url)
+        a.write(creation("x"))
+        run_alone, failures = a.writer.connection.run_alone, [psycopg.errors.InternalError_("no server")]
+
+        def through_a_failing_pooler(query, **parameters):
+            if query == "bar_commits" and failures:
+                raise failures.pop()
+            return run_alone(query, **parameters)
+
+        monkeypatch.setattr(a.writer.connection, "run_alone", through_a_failing_pooler)
+        link.arm("lose reply", "marked")
+        assert [reply.verdict for reply in a.commit(creation("marked"), creation("y"))] == ["written"] * 2
+        assert not failures
+
+
+def test_a_check_that_arrives_late_lifts_no_later_bar(join):
+    db = join("a").writer.connection
+    for number in (6, 5):
+        db.run_alone("bar_commits", worker="a", commit_number=number)
+    with pytest.raises(Exception, match="commit_number"):
+        db.run_alone("renew_lease", worker="a", lease=1, commit_number=6, changes=1)
+
+
+@on_postgresql
+async def test_a_signal_whose_reply_is_lost_as_the_store_closes_is_sent_once(url, join):
+    a = join("a")
+    a.write(creation("x"))
+    with Link(url) as link:
+        store = Store(database_at(link.url), None, lambda: None)
+        await store.open()
+        await store.change(reads.status, "x")
+        link.arm("lose reply", "DELETE FROM stormsail.workers")
+        sent = store.change(mailbox.send, "x", 1, "paid", "1", None)
+        await store.close()
+        assert link.struck.is_set()
+    assert (await sent, a.row("x").mail) == (True, 1)
+
+
+@on_postgresql
 def test_a_commit_that_arrives_after_it_was_given_up_is_refused(url, join):
     with Link(url) as link:
         a = join("a", url=link.url)

@@ -3,17 +3,20 @@ import sqlite3
 import subprocess
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from psycopg.pq import PGconn
 
 from stormsail.errors import SettingError, StoreError
-from stormsail.store import Store, database_at
+from stormsail.store import Store, database_at, mailbox
 from stormsail.store.database import migrations
 from stormsail.store.postgresql import database as postgresql
 from stormsail.store.sqlite import database as sqlite
-from tests.servers import HOST, free_port
+from tests.servers import HOST, free_port, or_skip, run_postgres
 from tests.store.support import creation, eventually, on_postgresql, on_sqlite, sql, unpooled
 
 
@@ -103,6 +106,35 @@ def test_an_older_store_gets_each_migration_once_and_keeps_its_runs(url, databas
     database.verify()
     assert sql(url, "SELECT n FROM stormsail.notes") == [(1,)]
     assert sql(url, "SELECT id FROM stormsail.runs") == [("kept",)]
+
+
+def test_a_worker_writes_nothing_once_a_newer_one_has_migrated_its_store(url, database, join):
+    a = join("a")
+    a.write(creation("x"))
+    sql(url, "UPDATE stormsail.format SET version = 99")
+    leases = sql(url, "SELECT expires_at FROM stormsail.workers")
+    results = [a.write(creation("y")), *a.commit(creation("z"), lambda db: mailbox.cancel(db, "x", 1))]
+    for result in results:
+        assert isinstance(result, StoreError) and "upgrade Stormsail" in str(result)
+    assert sql(url, "SELECT id, mail FROM stormsail.runs") == [("x", 0)]
+    assert sql(url, "SELECT expires_at FROM stormsail.workers") == leases
+
+
+@on_postgresql
+def test_a_migration_waits_for_a_commit_that_is_under_way(url, database, join, monkeypatch):
+    def cancel_during_migration(db):
+        mailbox.cancel(db, "x", 1)
+        db.run("now")  # Sends what was gathered.
+        migrated = pool.submit(database.prepare)
+        eventually(lambda: migrated.done() or sql(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        return migrated
+
+    a = join("a")
+    a.write(creation("x"))
+    with_migration(monkeypatch, "CREATE TABLE stormsail.notes AS SELECT cancelled FROM stormsail.runs;\n")
+    with ThreadPoolExecutor(1) as pool:
+        a.do(cancel_during_migration).result()
+    assert sql(url, "SELECT * FROM stormsail.notes") == [(True,)]
 
 
 @unpooled
@@ -216,3 +248,16 @@ def test_reading_a_sqlite_store_loads_neither_asyncio_nor_psycopg():
     code = "import sys, stormsail.store; stormsail.store.database_at('sqlite://')"
     code += "; print({'asyncio', 'psycopg'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+async def test_a_server_that_comes_up_just_after_it_turned_us_away_is_tried_again(monkeypatch):
+    def ping(address):
+        if server.process is None:
+            server.start()
+        return PGconn.ping(address)
+
+    monkeypatch.setattr(postgresql, "PGconn", SimpleNamespace(ping=ping))
+    with or_skip(run_postgres()) as server:
+        server.crash()
+        await opened_and_closed(server.url)
+        assert sql(server.url, "SELECT count(*) FROM stormsail.runs") == [(0,)]

@@ -127,11 +127,18 @@ def named_queries(dialect: str) -> Mapping[str, str]:
                 parts = re.split(r"^-- name: (\w+).*$", file.read_text("utf-8"), flags=re.MULTILINE)
                 queries.update(zip(parts[1::2], parts[2::2], strict=True))
     queries = {name: re.sub(r"--.*", "", sql).strip() for name, sql in queries.items()}
-    parts_by_name = queries | {"run_columns": ", ".join(RunRow.__struct_fields__)}
-    return {
-        name: re.sub(r"\{(\w+)\}", lambda part: parts_by_name.get(part[1], part[0]).rstrip(";"), sql)
-        for name, sql in queries.items()
+    known = queries | {
+        "run_columns": ", ".join(RunRow.__struct_fields__),
+        "format": str(len(migrations(dialect))),
     }
+
+    def expanded(sql: str) -> str:
+        return re.sub(r"\{(\w+)\}", lambda part: inner(part[1]), sql)
+
+    def inner(name: str) -> str:
+        return expanded(known[name]).rstrip(";") if name in known else f"{{{name}}}"
+
+    return {name: expanded(sql) for name, sql in queries.items()}
 
 
 def migrations(dialect: str) -> list[str]:
@@ -155,9 +162,13 @@ def refuse_other_format(database: Database, found: int, known: int) -> None:
         raise StoreError(f"{database} has the older store format {found}; run `stormsail migrate`")
 
 
+def too_new(database: Database, found: int, known: int) -> StoreError:
+    return StoreError(
+        f"{database} has store format {found}, and this Stormsail knows formats up to {known}; "
+        "upgrade Stormsail"
+    )
+
+
 def refuse_newer(database: Database, found: int, known: int) -> None:
     if found > known:
-        raise StoreError(
-            f"{database} has store format {found}, and this Stormsail knows formats up to {known}; "
-            "upgrade Stormsail"
-        )
+        raise too_new(database, found, known)

@@ -55,8 +55,11 @@ class Lane:
             except Exception:  # The rest of the batch must still hear.
                 log.exception("A reply from the store could not be handled")
 
-    async def close(self) -> None:
+    async def close(self, last: Job | None = None) -> None:
+        """`last` is performed alone, after all others, and nobody hears its result."""
         self._flush()
+        if last is not None:
+            self._performer.perform([last])
 
 
 class ThreadLane(Lane):
@@ -67,6 +70,7 @@ class ThreadLane(Lane):
         self._chore = chore
         self._blocked: list[Job] = []
         self._retry_at = math.inf
+        self._last: Job | None = None
         self._queue: SimpleQueue[list[Job] | None] = SimpleQueue()
         self._ended = asyncio.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
@@ -100,6 +104,8 @@ class ThreadLane(Lane):
                 closing = more is None
             if jobs:
                 self._perform(jobs)
+        if self._last is not None:
+            self._performer.perform([self._last])
         closed = EngineClosedError("the engine closed before the run was stored")
         self.tell_loop(self._deliver, self._blocked, [closed] * len(self._blocked))
         self._performer.connection.close()
@@ -120,8 +126,9 @@ class ThreadLane(Lane):
         with contextlib.suppress(RuntimeError):  # The loop has closed, and so this thread will.
             self._loop.call_soon_threadsafe(callback, *args, context=self._context)
 
-    async def close(self) -> None:
+    async def close(self, last: Job | None = None) -> None:
         self._flush()
+        self._last = last
         self._queue.put(None)
         await self._ended.wait()
         self._thread.join()

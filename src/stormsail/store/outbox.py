@@ -12,7 +12,7 @@ import msgspec
 
 from stormsail.connections import Connection, adapt, run_sync
 from stormsail.store.changes import NewRun
-from stormsail.store.database import Database
+from stormsail.store.database import Database, too_new
 
 Existing = tuple[str, str] | None
 
@@ -30,6 +30,8 @@ async def _enqueue(database: Database, new_run: NewRun, connection: Connection, 
     queries = await database.admit(connection)
     fields = msgspec.structs.asdict(new_run)
     while only_look or not await connection.execute(queries["enqueue_run"], fields):
+        for row in await connection.execute(queries["newer_format"]):
+            raise too_new(database, row["found"], row["known"])
         for row in await connection.execute(queries["enqueued_call"], fields):  # Unless it was just pruned.
             return row["saga"], row["arguments"]
         if only_look:

@@ -81,13 +81,14 @@ class Store:
 
     async def close(self) -> None:
         """Gives up this worker's runs. If the database is down, its lease runs out instead."""
-        if self._lease or self._writer.has_written:
-            self._writing.submit(Job(functools.partial(leases.retire, worker=self.worker), _ignore))
+        # In a commit of its own, since it deletes the row that tells whether a commit went through.
+        known = self._lease or self._writer.has_written or self._writing.outstanding
+        retire = Job(functools.partial(leases.retire, worker=self.worker), _ignore) if known else None
         self._open = False
         self.stop_waiting_soon()
         try:
             await self._reading.close()
-            await self._writing.close()
+            await self._writing.close(last=retire)
         finally:
             self._abandoned.set()
             self.database.close()

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 from stormsail.errors import EngineClosedError, StoreError, StormsailError
 from stormsail.store.changes import Reply, Write
-from stormsail.store.database import BlockedError, Connection, Database, RacedError
+from stormsail.store.database import BlockedError, Connection, Database, RacedError, too_new
 from stormsail.store.leases import Reaper
 from stormsail.store.records import milliseconds
 from stormsail.store.writes import apply_writes, is_routine, try_writes
 
 log = logging.getLogger("stormsail.store")
+
+_CHECK_AGAIN_SECONDS = 0.25
 
 Operation = Callable[[Connection], Any]
 
@@ -39,7 +41,7 @@ class Persistent:
                 return attempt()
             except Exception as error:
                 failures += 1
-                delay = self._database.retry_delay(error, failures)
+                delay = self._retry_delay(error, failures)
                 if delay is None:
                     raise
                 if failures >= 32 and failures.bit_count() == 1:
@@ -48,6 +50,9 @@ class Persistent:
                     raise EngineClosedError(
                         f"the engine closed while {self._database} was down or busy"
                     ) from error
+
+    def _retry_delay(self, error: Exception, failures: int) -> float | None:
+        return self._database.retry_delay(error, failures)
 
 
 class Reader(Persistent):
@@ -66,6 +71,8 @@ class Reader(Persistent):
         except EngineClosedError as error:
             return [error] * len(jobs)
         except Exception as error:
+            if not isinstance(error, StormsailError | BlockedError) and (newer := self._newer_format()):
+                return [newer] * len(jobs)
             if len(jobs) > 1:
                 return self.perform(jobs[: len(jobs) // 2]) + self.perform(jobs[len(jobs) // 2 :])
             if isinstance(error, BlockedError) and self._abandoned.is_set():
@@ -76,6 +83,13 @@ class Reader(Persistent):
             failure.__cause__ = error
             return [failure]
         return results
+
+    def _newer_format(self) -> StoreError | None:
+        """What to say if a later Stormsail has migrated the store under us."""
+        with contextlib.suppress(Exception):  # Then the first error stands.
+            for found, known in self.connection.run_alone("newer_format"):
+                return too_new(self._database, found, known)
+        return None
 
     def _attempt(self, jobs: Sequence[Job]) -> list[Any]:
         try:
@@ -100,6 +114,7 @@ class Writer(Reader):
         self._lease_ms = milliseconds(lease)
         self._number = 0
         self._in_doubt: tuple[Sequence[Job], list[Any] | None] | None = None
+        self._checking = False  # On a commit whose reply was lost.
 
     @property
     def has_written(self) -> bool:
@@ -114,6 +129,11 @@ class Writer(Reader):
         results = iter(super().perform([job for job in jobs if not isinstance(job.work, Write)]))
         return [next(replies if isinstance(job.work, Write) else results) for job in jobs]
 
+    def _retry_delay(self, error: Exception, failures: int) -> float | None:
+        delay = super()._retry_delay(error, failures)
+        # Whatever stops the check, giving up on it would repeat the commit's jobs or call them failed.
+        return _CHECK_AGAIN_SECONDS if delay is None and self._checking else delay
+
     def _attempt(self, jobs: Sequence[Job]) -> list[Any]:
         with contextlib.suppress(RacedError):
             return super()._attempt(jobs)
@@ -124,6 +144,7 @@ class Writer(Reader):
         writes = [job.work for job in jobs if isinstance(job.work, Write)]
         if self._in_doubt is not None:
             doubted, results = self._in_doubt
+            self._checking = doubted is jobs
             if self._went_through() and doubted is jobs:
                 # With the reply went its word of any mail, so the worker is told to look.
                 return results or [Reply("written", stirred=True) for _ in jobs]
@@ -159,5 +180,5 @@ class Writer(Reader):
     def _went_through(self) -> bool:
         """Whether the last commit did. If not, it now never can."""
         [(last,)] = self.connection.run_alone("bar_commits", worker=self._worker, commit_number=self._number)
-        self._in_doubt = None
+        self._in_doubt, self._checking = None, False
         return bool(last == self._number)

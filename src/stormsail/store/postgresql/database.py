@@ -56,6 +56,7 @@ class PostgresDatabase:
         self.url = "postgresql://" + url.strip().partition("://")[2]
         self._options = _options(self.url)
         self._failing_since: float | None = None
+        self._seen_up = False
         self._identity: str | None = None  # Of the server and database, as last prepared.
 
     def __str__(self) -> str:
@@ -86,8 +87,11 @@ class PostgresDatabase:
             return self.retry_delay(error, 1) is not None
         # libpq gives no code for a refused login. It is one if the server is up, and was a moment ago too.
         if failing_for < 0.5 or re.search("too many|slots|max_client", str(error)):
+            self._seen_up = False
             return True
-        return PGconn.ping(psycopg.conninfo.make_conninfo(self.url, connect_timeout=2).encode()) != Ping.OK
+        is_up = PGconn.ping(psycopg.conninfo.make_conninfo(self.url, connect_timeout=2).encode()) == Ping.OK
+        was_up, self._seen_up = self._seen_up, is_up
+        return not (was_up and is_up)
 
     def _unusable(self, error: psycopg.Error) -> StoreError:
         return StoreError(
@@ -139,6 +143,9 @@ class PostgresDatabase:
                 if not connection.execute("SELECT FROM pg_namespace WHERE nspname = 'stormsail'").rowcount:
                     connection.execute("CREATE SCHEMA stormsail")
                 connection.execute("CREATE TABLE stormsail.format (version integer PRIMARY KEY)")
+                connection.execute("GRANT SELECT ON stormsail.format TO PUBLIC")  # For roles that enqueue.
+            # Every commit reads it, so those under way end first, and later ones see the new format.
+            connection.execute("LOCK TABLE stormsail.format")
             for script in scripts[version:]:
                 connection.execute(script.encode())
             connection.execute("DELETE FROM stormsail.format")

@@ -2,7 +2,8 @@
 
 -- name: enqueue_run
 INSERT INTO stormsail.runs (id, saga, token, status, phase, wake_at, deadline, created_at, updated_at, arguments)
-VALUES (:id, :saga, :token, 'pending', :phase, :created_at, :deadline, :created_at, :created_at, :arguments)
+SELECT :id, :saga, :token, 'pending', :phase, :created_at, :deadline, :created_at, :created_at, :arguments
+WHERE NOT EXISTS ({newer_format})
 ON CONFLICT (id) DO NOTHING RETURNING number;
 
 -- name: enqueued_call

@@ -1,7 +1,11 @@
+-- name: newer_format
+SELECT version AS found, {format} AS known FROM stormsail.format WHERE version > {format};
+
 -- name: renew_lease
--- A commit that has been barred breaks NOT NULL, and so fails.
+-- A commit that has been barred, or that finds the store migrated past it, breaks NOT NULL, and so fails.
 INSERT INTO stormsail.workers (id, expires_at, commit_number, changes)
-SELECT :worker, {clock} + :lease, :commit_number, :changes WHERE {allowed}
+SELECT :worker, CASE WHEN NOT EXISTS ({newer_format}) THEN {clock} + :lease END, :commit_number, :changes
+WHERE {allowed}
 ON CONFLICT (id) DO UPDATE SET
     expires_at = excluded.expires_at, changes = stormsail.workers.changes + excluded.changes,
     commit_number = CASE WHEN excluded.commit_number > stormsail.workers.barred THEN excluded.commit_number END;
@@ -9,7 +13,8 @@ ON CONFLICT (id) DO UPDATE SET
 -- name: bar_commits
 -- Waits for a commit that is under way, and shuts out one that the network has yet to deliver.
 INSERT INTO stormsail.workers (id, expires_at, commit_number, barred) VALUES (:worker, {clock}, 0, :commit_number)
-ON CONFLICT (id) DO UPDATE SET barred = excluded.barred
+ON CONFLICT (id) DO UPDATE SET
+    barred = CASE WHEN excluded.barred > stormsail.workers.barred THEN excluded.barred ELSE stormsail.workers.barred END
 RETURNING commit_number;
 
 -- name: forget_worker
