@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -227,3 +228,18 @@ def test_pruning_deletes_old_finished_runs_whole_and_nothing_else(url, join, end
     assert sql(url, "SELECT count(*) FROM stormsail.log") == [(4,)]
     assert a.write(creation("old1", entry="[1]")).verdict == "written"
     assert a.entries("old1") == ["[1]"]
+
+
+@on_sqlite
+async def test_an_idle_store_keeps_nothing_of_its_last_request(url):
+    def request(db):
+        pass
+
+    store, remains = Store(database_at(url), None, lambda: None), weakref.ref(request)
+    await store.open()
+    try:
+        await store.change(request)
+        del request
+        await asyncio.to_thread(eventually, lambda: remains() is None)
+    finally:
+        await store.close()

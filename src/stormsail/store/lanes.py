@@ -93,23 +93,29 @@ class ThreadLane(Lane):
                 self._retry_at = (
                     real_time() + _BLOCKED_SECONDS / len(self._blocked) if self._blocked else math.inf
                 )
-            jobs: list[Job] = []
-            with contextlib.suppress(Empty):
-                more = self._queue.get(timeout=max(0, min(chore_at, self._retry_at) - real_time()))
-                while more is not None:
-                    jobs += more
-                    if len(jobs) >= _MAX_BATCH or self._queue.empty():
-                        break
-                    more = self._queue.get()
-                closing = more is None
-            if jobs:
-                self._perform(jobs)
+            closing = self._perform_next_batch(min(chore_at, self._retry_at))
         if self._last is not None:
             self._performer.perform([self._last])
         closed = EngineClosedError("the engine closed before the run was stored")
         self.tell_loop(self._deliver, self._blocked, [closed] * len(self._blocked))
         self._performer.connection.close()
         self.tell_loop(self._ended.set)
+
+    def _perform_next_batch(self, until: float) -> bool:
+        """Whether the lane is closing. A method of its own, so that an idle thread keeps no job alive."""
+        jobs: list[Job] = []
+        closing = False
+        with contextlib.suppress(Empty):
+            more = self._queue.get(timeout=max(0, until - real_time()))
+            while more is not None:
+                jobs += more
+                if len(jobs) >= _MAX_BATCH or self._queue.empty():
+                    break
+                more = self._queue.get()
+            closing = more is None
+        if jobs:
+            self._perform(jobs)
+        return closing
 
     def _perform(self, jobs: list[Job]) -> None:
         results = self._performer.perform(jobs)
