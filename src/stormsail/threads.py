@@ -47,13 +47,16 @@ class ThreadPool:
         self._threads = 0
         self._unfinished = 0
 
-    def submit(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Callable[[], object]) -> bool:
+        """True if it must wait, since every thread is busy."""
         with self._lock:
+            queued = self._unfinished >= self.limit
             if self._threads <= self._unfinished and self._threads < self.limit:
                 threading.Thread(target=self._work, name=self.name, daemon=True).start()
                 self._threads += 1
             self._unfinished += 1
         self._jobs.put(job)
+        return queued
 
     def release_idle(self) -> None:
         """Let idle threads end now. The pool stays usable."""

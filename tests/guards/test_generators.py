@@ -149,3 +149,23 @@ def test_a_stalled_generator_is_closed_and_freed_when_it_returns(clock, feed, st
     go.set()
     step.stragglers[0].result(10)
     assert (closed, feed.snapshot().slots_in_use) == ([True], 0)
+
+
+def test_one_left_open_when_its_loop_ends_is_closed_once_and_is_no_failure(caplog):
+    dependency, cleaned, left_open = Dependency("feed", bulkhead=Bulkhead(1)), [], []
+
+    @dependency.guard
+    async def items():
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+
+    async def read_one():
+        left_open.append(items())
+        await anext(left_open[-1])
+
+    asyncio.run(read_one())
+    after = dependency.snapshot()
+    assert (cleaned, after.failures, after.slots_in_use, caplog.text) == ([True], 0, 0, "")

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from stormsail.errors import BulkheadFullError, CircuitOpenError, RateLimitedError
-from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, deadline
+from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, deadline, parts
 
 
 def holder(dependency, started):
@@ -206,3 +206,31 @@ async def test_the_wall_clock_moves_no_rate_limit_or_timeout(clock, settle):
     assert not first.done()
     clock.advance(1)
     assert issubclass(await first, TimeoutError)
+
+
+@pytest.mark.parametrize("is_generator", [False, True])
+def test_calls_that_queued_for_a_thread_do_not_start_in_a_burst(clock, in_threads, monkeypatch, is_generator):
+    monkeypatch.setattr(parts, "THREADS_WITHOUT_BULKHEAD", 1)
+    dependency = Dependency("sms", rate_limit=RateLimit(1, per=60), timeout=3600)
+    pool, starts, queued = dependency._parts.pool, [], threading.Semaphore(0)
+    pool.submit(lambda: [queued.acquire() for _ in range(3)])
+    one_at_a_time = threading.Lock()
+
+    def a_minute_later(done, timeout):
+        clock.advance(60)
+        queued.release()
+        one_at_a_time.release()
+        return done.acquire()
+
+    def send():
+        starts.append(clock.monotonic())
+        return []
+
+    def stream():
+        yield from send()
+
+    monkeypatch.setattr(clock, "acquire", a_minute_later)
+    guarded = dependency.guard(stream if is_generator else send)
+    endings = in_threads(3, lambda: one_at_a_time.acquire() and list(guarded()))
+    assert len(starts) == 1
+    assert [type(ending) for ending in endings if ending != []] == [RateLimitedError] * 2

@@ -23,7 +23,7 @@ from stormsail.guards.errors import DeadlineError
 from stormsail.guards.hooks import Meter, Shared
 from stormsail.guards.options import Settings
 from stormsail.guards.parts import Parts
-from stormsail.guards.waiting import Waits
+from stormsail.guards.waiting import ON_THREAD, Waits, run_blocking
 
 _SHARED_SLOT_POLL = 0.05
 _REASONS: dict[type[UnavailableError], str] = {
@@ -54,6 +54,8 @@ class Admission:
         self._release: Callable[[], None] | None = self._slots.release if self._slots else None
         if shared and self._slots:
             self._release = partial(_release_both, self._slots, shared)
+        # With no bulkhead, calls can queue for a thread after their turn, and would then start in a burst.
+        self.paces_pool = settings.rate_limit is not None and settings.bulkhead is None
 
     def admit(self, now: float, first: bool) -> Phase | None:
         """A ticket for one attempt, None if it must `queue` for one, or a rejection."""
@@ -111,6 +113,9 @@ class Admission:
         """Free an attempt's slot."""
         if self._release is not None:
             self._release()
+
+    def take_another_turn(self) -> None:
+        run_blocking(self._wait_for_turn(ON_THREAD))
 
     def _ask_breaker(self) -> Phase:
         ticket = self.circuit.admit()

@@ -126,7 +126,8 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                         result = work()
                     else:
                         job = Job(gate.release)
-                        result = job.run(gate.pool, gate.name, timeout, copy_context(), work)
+                        pace = gate.take_another_turn if gate.paces_pool else None
+                        result = job.run(gate.pool, gate.name, timeout, copy_context(), work, pace)
                 if (
                     guard.fails_if is not None
                     and type(result) is not CoroutineType

@@ -6,6 +6,7 @@ fallback, and the timeout applies to each item, not to the time that the reader 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import copy_context
@@ -53,15 +54,16 @@ class _Stream(Exchange[Step]):
         interceptor = attempt.gate.interceptor
         if waits is ON_THREAD:
             first = partial(_resume, generator.send, None)
-            return self.advance(partial(interceptor.around, first) if interceptor else first)
-        start = partial(_resume_async, generator.asend, None)
+            pace = attempt.gate.take_another_turn if attempt.gate.paces_pool else None
+            return self.advance(partial(interceptor.around, first) if interceptor else first, pace)
+        start = partial(_resume_async, _start_unseen, generator)
         return self.advance_async(partial(interceptor.around_async, start) if interceptor else start)
 
     async def _give_up(self, error: Exception) -> Step:
         self.fell_back = True
         return True, self.guard.give_up(self.dependency, self.args, self.kwargs, error)
 
-    def advance(self, work: Callable[[], Step]) -> Step:
+    def advance(self, work: Callable[[], Step], pace: Callable[[], None] | None = None) -> Step:
         attempt, gate = self.attempt, self.attempt.gate
         timeout = self.guard.timeout_under(gate)
         if timeout is None:
@@ -73,7 +75,7 @@ class _Stream(Exchange[Step]):
         job = Job(partial(_close_late, self.generator, gate))
         try:
             with self._enclosing():
-                step: Step = job.run(gate.pool, gate.name, timeout, self.variables, work)
+                step: Step = job.run(gate.pool, gate.name, timeout, self.variables, work, pace)
             return step
         finally:
             attempt.keeps_slot = job.straggling
@@ -187,6 +189,16 @@ async def _resume_async(method: Callable[[Any], Any], argument: Any) -> Step:
         return False, await method(argument)
     except StopAsyncIteration:
         return True, None
+
+
+def _start_unseen(generator: AsyncGenerator[Any, Any]) -> Any:
+    """Its shell closes it. A loop that knew of both would close them at once, and one would fail."""
+    hooks = sys.get_asyncgen_hooks()
+    sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
+    try:
+        return generator.asend(None)
+    finally:
+        sys.set_asyncgen_hooks(*hooks)
 
 
 def _report(attempt: Attempt, error: BaseException, thrown: BaseException | None) -> None:

@@ -6,6 +6,7 @@ import contextvars
 import math
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from stormsail import clock, context
@@ -128,12 +129,13 @@ class Watchdogs:
 class Job:
     """One plain function on a pool. Its thread and its caller settle each race with an atomic setdefault."""
 
-    __slots__ = ("_claims", "_done", "_error", "_on_late_end", "_result", "_work", "straggling")
+    __slots__ = ("_claims", "_done", "_error", "_first", "_on_late_end", "_result", "_work", "straggling")
 
     def __init__(self, on_late_end: Callable[[], object]) -> None:
         self.straggling = False  # The caller has left, and `on_late_end` will be called.
         self._on_late_end = on_late_end
         self._claims: dict[str, Any] = {}
+        self._first: Callable[[], object] | None = None
         self._error: BaseException | None = None
         self._done = threading.Lock()
         self._done.acquire()
@@ -145,10 +147,13 @@ class Job:
         timeout: float,
         variables: contextvars.Context,
         work: Callable[[], Any],
+        after_queueing: Callable[[], object] | None = None,
     ) -> Any:
+        """A job that had to wait for a thread starts only once `after_queueing` has returned."""
         seconds, timeout_error = limit(timeout)
         self._work: tuple[contextvars.Context, Callable[[], Any]] | None = (variables, work)
-        pool.submit(self._execute)
+        if pool.submit(self._execute):
+            self._first = after_queueing
         try:
             in_time = clock.active.acquire(self._done, min(seconds, threading.TIMEOUT_MAX))
         except BaseException:
@@ -181,6 +186,11 @@ class Job:
         return True
 
     def _execute(self) -> None:
+        if self._first is not None and (pending := self._work) is not None:
+            try:
+                pending[0].copy().run(self._first)
+            except Exception as error:
+                self._work = pending[0], partial(_raise, error)
         if self._claims.setdefault("start", "begun") == "never" or self._work is None:
             return
         variables, work = self._work
@@ -197,3 +207,7 @@ class Job:
             self._on_late_end()
         finally:
             ended.set_result(None)
+
+
+def _raise(error: Exception) -> None:
+    raise error
