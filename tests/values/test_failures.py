@@ -26,7 +26,7 @@ class ChattyError(Exception):
 
 
 @dataclass(frozen=True)
-class FrozenError(Exception):
+class FrozenFareError(Exception):
     code: int
 
 
@@ -46,7 +46,7 @@ def reloaded(error):
         CircuitOpenError("payments", 3.5),
         LockedError("trip:1", "run-1"),
         DeclinedError(amount=Decimal("0.10")),
-        FrozenError(7),
+        FrozenFareError(7),
     ],
 )
 def test_an_exception_keeps_its_class_message_and_attributes(error):
@@ -67,8 +67,8 @@ def test_a_message_that_needs_a_lost_attribute_is_kept():
 
 def test_a_class_that_moved_is_found_and_one_that_is_gone_keeps_its_bases():
     failure = store_failure(DeclinedError(amount=1))
-    failure.classes[0] = "elsewhere:FrozenError"
-    assert isinstance(rebuild(failure), FrozenError)
+    failure.classes[0] = "elsewhere:FrozenFareError"
+    assert isinstance(rebuild(failure), FrozenFareError)
     failure.classes[0] = "elsewhere:VanishedError"
     copy = rebuild(failure)
     assert isinstance(copy, RefusedError)
