@@ -13,6 +13,7 @@ from stormsail import (
     receive,
     saga,
     sleep,
+    step,
 )
 from tests.sagas.support import DeclinedError, pass_time, quiet
 
@@ -171,3 +172,58 @@ async def test_no_two_runs_on_two_workers_are_ever_inside_one_lock(open_engine, 
     inside = [entry[5:] for entry in journal if entry != "enterside"]
     assert inside[::2] == inside[1::2]
     assert (len(inside), journal.count("enterside")) == (80, 40)
+
+
+@saga
+async def holder() -> None:
+    await lock("k")
+    await receive("go")
+
+
+async def test_a_result_that_the_body_changed_is_fresh_after_a_refused_write(open_engine):
+    @step
+    async def quote() -> dict[str, int]:
+        return {"total": 100}
+
+    @saga
+    async def order() -> int:
+        price = await quote()
+        price["total"] += 10
+        with contextlib.suppress(LockedError):
+            await lock("k")
+        return price["total"]
+
+    engine = await open_engine(holder, order)
+    await engine.start(holder())
+    assert await engine.run(order()) == 110
+
+
+async def test_a_waiter_cancelled_while_unloaded_is_not_handed_the_lock(open_engine, journal):
+    book = journal.step("book", undo=[DeclinedError()])
+
+    @saga
+    async def waiter() -> None:
+        await book()
+        await lock("k", wait=600)
+
+    engine = await open_engine(holder, waiter)
+    first = await engine.start(holder())
+    second = await engine.start(waiter())
+    await quiet(engine)
+    await second.cancel()
+    assert await second.wait() == "stuck"
+    await first.send("go")
+    await first.wait()
+    assert await engine.holders("k") == []
+
+
+async def test_a_def_saga_locks_and_pivots_whichever_module_it_imports_them_from(open_engine):
+    @saga
+    def trip() -> None:
+        lock("k")
+        pivot()
+
+    engine = await open_engine(holder, trip)
+    await engine.start(holder())
+    with pytest.raises(LockedError):
+        await engine.run(trip())

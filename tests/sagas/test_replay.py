@@ -1,15 +1,18 @@
 import asyncio
+import contextlib
 import random
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
+import httpx
 import pytest
 
 from stormsail import (
     OutcomeUnknownError,
     RunStuckError,
+    UsageError,
     current_step,
     receive,
     saga,
@@ -245,3 +248,64 @@ async def test_values_and_exceptions_are_the_same_live_and_in_replay(open_engine
     await run.send("go")
     assert repr(await run.result()) == repr(await engine.get(run.id).result()) == repr(fare)
     assert seen == [repr((fare, fare, fare, "gone at 0.10"))] * 2
+
+
+async def test_a_task_group_cancels_its_branches_in_the_same_order_in_every_replay(open_engine, journal):
+    fail, tidy = journal.step("fail", DeclinedError()), journal.step("tidy")
+
+    async def branch(tag):
+        try:
+            await sleep(600)
+        finally:
+            await tidy(tag)
+
+    @saga
+    async def trip() -> None:
+        with contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                for tag in "abcdef":
+                    group.create_task(branch(tag))
+                await fail()
+        await receive("go")
+
+    engine = await open_engine(trip)
+    run = await engine.start(trip())
+    await quiet(engine)
+    await run.send("go")
+    await run.result()
+
+
+async def test_as_completed_is_replayed_over_tasks_and_refused_over_coroutines(open_engine, journal):
+    book = journal.step("book")
+
+    @saga
+    async def trip(as_tasks: bool) -> None:
+        bookings = [asyncio.create_task(book(tag)) if as_tasks else book(tag) for tag in "abcdefgh"]
+        for booking in asyncio.as_completed(bookings):
+            await book(await booking)
+        await receive("go")
+
+    engine = await open_engine(trip)
+    runs = [await engine.start(trip(as_tasks)) for as_tasks in (True, False)]
+    await quiet(engine)
+    for run in runs:
+        await run.send("go")
+    await runs[0].result()
+    with pytest.raises(UsageError, match="give it tasks"):
+        await runs[1].result()
+
+
+async def test_a_body_can_read_the_status_of_an_http_error(open_engine):
+    @step
+    async def charge() -> None:
+        httpx.Response(402, request=httpx.Request("POST", "http://localhost/")).raise_for_status()
+
+    @saga
+    async def trip() -> int:
+        try:
+            await charge()
+        except httpx.HTTPStatusError as error:
+            return error.response.status_code
+        return 200
+
+    assert await (await open_engine(trip)).run(trip()) == 402

@@ -248,3 +248,20 @@ async def test_needs_rejects_a_new_run_but_never_a_known_id(open_engine, journal
         await engine.run(trip(), id="new")
     with pytest.raises(LookupError):
         await engine.get("new").status()
+
+
+async def test_a_refused_step_is_not_tried_again_without_a_resume(open_engine, journal):
+    release = asyncio.Event()
+    refused, slow = journal.step("refused", DeclinedError()), journal.step("slow", release)
+
+    @saga
+    async def trip() -> None:
+        await pivot()
+        await asyncio.gather(refused(), slow())
+
+    engine = await open_engine(trip)
+    await engine.start(trip(), id="t")
+    await quiet(engine)
+    await engine.close()
+    assert await (await open_engine(trip)).get("t").wait() == "stuck"
+    assert journal.count("refused") == 1

@@ -1,5 +1,6 @@
 import enum
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, timedelta, timezone
@@ -184,3 +185,35 @@ def test_a_sensitive_value_is_stored_whole_and_shown_masked(annotation, value):
     assert reloaded == value
     assert "***" in stored.shown()
     assert "hunter2" not in stored.shown()
+
+
+class Address(pydantic.BaseModel):
+    city: str | None = None
+    street: str | None = None
+
+
+class Patch(pydantic.BaseModel):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+    name: str | None = None
+    email: str | None = None
+    addresses: list[Address] = []
+
+
+@pytest.mark.parametrize("annotation", [Patch, Patch | None, Any])
+def test_a_model_remembers_which_fields_were_set(annotation):
+    patch, codec = Patch(name="Ann", addresses=[Address(city="Oslo")]), codec_for(annotation)
+    stored, copy = codec.store(patch, "it")
+    for value in (copy, codec.load(stored)):
+        assert value.model_dump(exclude_unset=True) == {"name": "Ann", "addresses": [{"city": "Oslo"}]}
+        assert value.id == patch.id
+
+
+def test_a_private_attribute_that_would_be_lost_is_refused():
+    class Cart(pydantic.BaseModel):
+        _discount: int = 0
+
+    cart = Cart()
+    assert through_disk(Cart, cart)[2] == cart
+    cart._discount = 5
+    with pytest.raises(UnstorableError, match="come back changed"):
+        through_disk(Cart, cart)

@@ -81,8 +81,22 @@ def test_a_group_keeps_its_members():
 
 
 def test_a_class_that_cannot_be_built_comes_back_as_its_base():
+    class SealedError(ValueError):
+        def __init_subclass__(cls):
+            raise TypeError("sealed")
+
+        def __str__(self):
+            return type(self.connection).__name__
+
+    error = SealedError()
+    error.connection = object()
+    copy = reloaded(error)
+    assert (type(copy).__bases__, str(copy)) == ((ValueError,), "object")
+
+
+def test_a_pydantic_validation_error_keeps_its_class_and_its_faults():
     with pytest.raises(pydantic.ValidationError) as caught:
-        pydantic.TypeAdapter(int).validate_python("x")
+        pydantic.TypeAdapter(list[int]).validate_python([1, "x"])
     copy = reloaded(caught.value)
-    assert isinstance(copy, ValueError)
-    assert str(copy) == str(caught.value)
+    assert isinstance(copy, pydantic.ValidationError)
+    assert [(fault["loc"], fault["type"]) for fault in copy.errors()] == [((1,), "int_parsing")]

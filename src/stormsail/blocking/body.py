@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -17,9 +18,11 @@ T = TypeVar("T")
 
 
 def _without_await(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    bare: Callable[P, Awaitable[T]] = inspect.unwrap(function)
+
     @functools.wraps(function)
     def blocking(*args: P.args, **kwargs: P.kwargs) -> T:
-        return bridge.wait(function(*args, **kwargs))
+        return bridge.wait(bare(*args, **kwargs))
 
     return blocking
 
@@ -30,6 +33,7 @@ publish = _without_await(body.publish)
 record = _without_await(body.record)
 sleep = _without_await(body.sleep)
 spawn = _without_await(body.spawn)
+_receive: Callable[..., Any] = _without_await(body.receive)
 
 
 @overload
@@ -38,7 +42,7 @@ def receive(name: str, type: type[T], *, timeout: validate.Duration | None = Non
 def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any: ...
 def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any:
     """The oldest signal of this name that the run has not yet received. Raises TimeoutError."""
-    return bridge.wait(body.receive(name, type, timeout=timeout))
+    return _receive(name, type, timeout=timeout)
 
 
 def run(call: Call[T]) -> T:

@@ -9,7 +9,7 @@ from stormsail.errors import OutcomeUnknownError, UnstorableError
 from stormsail.guards import Retry
 from stormsail.sagas.attempts import Attempt
 from stormsail.sagas.commands import ACTIONS, Action, StepCall, UndoCall
-from stormsail.sagas.machine import Machine
+from stormsail.sagas.machine import NOT_LIVE, Machine
 from stormsail.sagas.turn import TIME_SLACK, Turn
 from stormsail.store.records import Mail, Record, Wait, decode_value
 from stormsail.values import store_failure
@@ -45,9 +45,9 @@ class Actions:
                 self._launch(command, turn, 1)
                 return
             wait = Wait(command.id, turn.now, turn.now)
-        elif wait is not None and wait.stuck:  # So it has been resumed.
+        elif wait is not None and wait.reported:  # So it has been resumed.
             wait = Wait(command.id, turn.now, turn.now, wait.attempts, in_doubt=wait.in_doubt, note=wait.note)
-        elif wait is None or wait.until is None:
+        elif wait is None or (wait.until is None and not wait.stuck):
             wait = wait or Wait(command.id, turn.now)
             wait.attempts += 1
             wait.in_doubt = True
@@ -94,7 +94,9 @@ class Actions:
             record = Record("succeeded", command.id, turn.now, None, attempt.value)
             if self.waits.pop(command.id, None) is not None:
                 record.attempts = attempt.context.attempt
-            turn.apply(record, attempt.copy)
+            # The body may change its copy, and a refused write has this attempt reported again.
+            copy, attempt.copy = attempt.copy, NOT_LIVE
+            turn.apply(record, copy)
             return
         wait = self.waits.setdefault(command.id, Wait(command.id, turn.now))
         wait.in_doubt = wait.in_doubt or not attempt.harmless

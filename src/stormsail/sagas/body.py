@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, cast, overload
 
 from stormsail import validate
 from stormsail.errors import SettingError, UnstorableError, UsageError
+from stormsail.sagas import bridge
 from stormsail.sagas.commands import Lock, Pivot, Publish, Receive, RecordValue, Sleep, Spawn
 from stormsail.sagas.definitions import Call, as_call
 from stormsail.sagas.scopes import current_scope
@@ -15,16 +17,29 @@ from stormsail.sagas.signatures import annotation_of
 from stormsail.values import codec_for, codec_of
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_KEYS = 1000
 
 
+def _never_skipped(function: F) -> F:
+    """A bare coroutine would be dropped by a `def` saga, or by a forgotten `await`, and the run go on."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return bridge.issue(function.__name__, function(*args, **kwargs))
+
+    return cast(F, call)
+
+
+@_never_skipped
 async def pivot() -> None:
     """From here on the whole run only goes forward: it cannot be cancelled, and its steps are retried."""
     scope = current_scope("pivot()")
     await scope.machine.ask(scope, Pivot())
 
 
+@_never_skipped
 async def sleep(seconds: validate.Duration) -> None:
     """A timer that survives restarts."""
     scope = current_scope("sleep()")
@@ -35,6 +50,7 @@ async def sleep(seconds: validate.Duration) -> None:
 async def receive(name: str, type: type[T], *, timeout: validate.Duration | None = None) -> T: ...
 @overload
 async def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any: ...
+@_never_skipped
 async def receive(name: str, type: Any = Any, *, timeout: validate.Duration | None = None) -> Any:
     """The oldest signal of this name that the run has not yet received. Raises TimeoutError."""
     scope = current_scope("receive()")
@@ -42,6 +58,7 @@ async def receive(name: str, type: Any = Any, *, timeout: validate.Duration | No
     return await scope.machine.ask(scope, Receive(validate.name("name", name), codec_for(type), seconds))
 
 
+@_never_skipped
 async def publish(name: str, value: object, type: Any = None) -> None:
     """Make a value available to `run.published(name, ...)`. A `type` can mark it as `Sensitive`."""
     scope = current_scope("publish()")
@@ -50,6 +67,7 @@ async def publish(name: str, value: object, type: Any = None) -> None:
     await scope.machine.ask(scope, Publish(validate.name("name", name), stored))
 
 
+@_never_skipped
 async def record(produce: Callable[[], T]) -> T:
     """Call a quick function, such as `uuid4`, once. Every replay gets the same value."""
     scope = current_scope("record()")
@@ -63,6 +81,7 @@ async def record(produce: Callable[[], T]) -> T:
     return value
 
 
+@_never_skipped
 async def spawn(call: Call[Any]) -> str:
     """Start a run of its own, which goes on even if this one is undone. Gives its id."""
     command = Spawn(as_call(call), codec_for(str))
@@ -71,6 +90,7 @@ async def spawn(call: Call[Any]) -> str:
     return run_id
 
 
+@_never_skipped
 async def lock(*keys: str, wait: validate.Duration | None = None, shared: bool = False) -> None:
     """Hold all of these keys until the run is completed or undone.
 

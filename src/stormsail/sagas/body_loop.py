@@ -10,7 +10,8 @@ import asyncio
 import atexit
 import contextvars
 import functools
-from asyncio import _get_running_loop, _set_running_loop
+import sys
+from asyncio import _get_running_loop, _set_running_loop, _unregister_task
 from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
@@ -29,6 +30,30 @@ def unload_bodies_at_exit() -> None:
     def unload() -> None:
         for loop in list(_loaded):
             loop.unload()
+
+
+class _Branch(asyncio.Task[Any]):
+    """Task groups and `asyncio.wait` keep tasks in sets, whose order must be the same in every replay."""
+
+    def __init__(self, number: int, coroutine: Coroutine[Any, Any, Any], **options: Any) -> None:
+        self._number = number
+        super().__init__(coroutine, **options)
+        _unregister_task(self)  # In asyncio's set of all tasks, every run's numbers would collide.
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+def _refuse_as_completed() -> None:
+    """It starts coroutines in the order of their addresses, which no replay could repeat."""
+    frame = sys._getframe(2)
+    while frame.f_globals["__name__"] == "asyncio.tasks" and frame.f_back is not None:
+        if frame.f_code.co_qualname.startswith(("as_completed", "_AsCompletedIterator")):
+            raise UsageError(
+                "asyncio.as_completed starts coroutines in an order that cannot be replayed; "
+                "give it tasks, as in [asyncio.create_task(book(seat)) for seat in seats]"
+            )
+        frame = frame.f_back
 
 
 class BodyLoop:
@@ -74,7 +99,12 @@ class BodyLoop:
         return asyncio.Future(loop=self)  # type: ignore[arg-type]
 
     def create_task(self, coroutine: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:
-        task = asyncio.Task(coroutine, loop=self, **options)  # type: ignore[arg-type]
+        task: asyncio.Task[Any]
+        if self._tasks:
+            _refuse_as_completed()
+            task = _Branch(len(self._tasks), coroutine, loop=self, **options)
+        else:  # The body's own is in no set, and a plain task is quicker.
+            task = asyncio.Task(coroutine, loop=self, **options)  # type: ignore[arg-type]
         self._tasks.append(task)
         return task
 

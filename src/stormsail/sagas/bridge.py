@@ -47,6 +47,15 @@ async def call_blocking(function: Callable[..., T], *args: Any, **kwargs: Any) -
     return result_of_body
 
 
+def issue(name: str, call: Coroutine[Any, Any, Any]) -> Any:
+    """A `def` body gets the call's result. An async one gets the call, and must await it."""
+    if in_blocking_body():
+        return wait(call)
+    if (scope := saga_body.get()) is not None:
+        scope.machine.unawaited.commands.append((name, call))
+    return call
+
+
 def wait(awaitable: Awaitable[T]) -> T:
     """`await`, for a `def` body."""
     body = _blocking_body.get()

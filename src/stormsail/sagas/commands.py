@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from stormsail.store.records import Arguments, Record
+from stormsail.store.records import Arguments, Record, encode
 from stormsail.values import Codec, Stored
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class Command:
 class StepCall(Command):
     kind = "step"
     result: Stored | None = None  # None if it failed.
+    waiting_for_undo: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(
         self, step: Step[..., Any], instance: tuple[Any, ...], arguments: Arguments, copies: Values | None
@@ -45,6 +46,10 @@ class StepCall(Command):
         self.arguments = arguments
         self._copies = copies
         self.undone = False
+
+    @property
+    def likeness(self) -> tuple[str, str]:
+        return self.name, encode(self.arguments)
 
     def take_values(self) -> Values:
         """Fresh each time, so that an attempt that changes its arguments spoils no other."""

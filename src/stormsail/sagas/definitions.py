@@ -61,7 +61,10 @@ class Saga(Generic[P, T]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[T]:
         if self.signature.is_method and not self.instance:
             raise UsageError(f"{self!r} is a method; call it on an instance")
-        return Call(self, *self.signature.store(args, kwargs))
+        call = Call(self, *self.signature.store(args, kwargs))
+        if (scope := saga_body.get()) is not None:
+            scope.machine.unawaited.sagas.append(call)
+        return call
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -82,6 +85,8 @@ class Saga(Generic[P, T]):
             result = await self.function(*self.instance, *args, **kwargs)
         else:
             result = await bridge.call_blocking(self.function, *self.instance, *args, **kwargs)
+            if inspect.iscoroutine(result):  # An `async def` behind a plain decorator has not run yet.
+                result = await result
         codec, what = self.signature.result
         return codec.store(result, what)
 
@@ -106,8 +111,7 @@ class Call(Generic[T]):
     def __del__(self) -> None:
         if not self.used:
             warnings.warn_explicit(
-                f"{self.saga.name}(...) was never run; pass it to engine.run or engine.start, or in a saga "
-                "to spawn, await or stormsail.blocking.run",
+                f"{self.saga.name}(...) was never run; pass it to engine.run, start or enqueue",
                 RuntimeWarning,
                 *self._origin,
             )

@@ -56,8 +56,9 @@ class Execution:
         self._wanted = False
         self._stopping = False
         self._problem: str | None = None  # Why it broke down.
-        self.answered = False
+        self.answered = isinstance(source, Snapshot) and source.row.answer is not None
         self.predecessor: Execution | None = None  # It lost this run, and its attempts have yet to end.
+        self.successor: Execution | None = None
 
     def wake(self) -> None:
         if not self._wanted:
@@ -77,10 +78,9 @@ class Execution:
             attempt.interrupt()
         self.wake()
 
-    def outlive(self, earlier: Execution) -> None:
-        if self.predecessor is earlier:
-            self.predecessor = None
-            self._worker.schedule(self)
+    def take_over(self) -> None:
+        self.predecessor = None
+        self._worker.schedule(self)
 
     def turn(self) -> None:
         if self._busy or not self._wanted or self.predecessor is not None:

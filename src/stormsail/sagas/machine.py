@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from asyncio import Future
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,9 @@ from stormsail.errors import UnstorableError, UsageError
 from stormsail.sagas.body_loop import BodyLoop
 from stormsail.sagas.commands import ACTIONS, Command, InnerFailure, Lock, Pivot, StepCall, UndoCall
 from stormsail.sagas.scopes import Scope
+from stormsail.sagas.unawaited import Unawaited
 from stormsail.store.records import RUN, Record, split_id
+from stormsail.store.store import resolve
 from stormsail.values import Stored, rebuild
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Machine:
         self.held: dict[str, bool] = {}  # Keys, and whether each is shared.
         self.actions = 0  # Pending steps and undos.
         self.issued = 0
+        self.unawaited = Unawaited()
+        self._failed: dict[tuple[str, str], StepCall] = {}
         self._undoing = False  # Some scope is closed.
         self._counts: dict[str, int] = {}
         self._starts: dict[str, Record] = {}
@@ -89,11 +92,14 @@ class Machine:
             # Undo the cycles, so that the run is freed now and gives the garbage collector no work.
             vars(self.root).clear()
             self.pending.clear()
+            self.unawaited.dismiss()
             self._fresh = ()
 
     async def ask(self, scope: Scope, command: Command) -> Any:
         """Issue a command from the body, and wait for its record."""
-        future = command.future = Future(loop=self.loop)  # type: ignore[arg-type, var-annotated]
+        if self._failed and isinstance(command, StepCall) and scope.outermost_closed() is None:
+            await self._undo_earlier_failure(command)
+        future = command.future = self.loop.create_future()
         if self._undoing and scope.outermost_closed() is not None:
             await future  # Never settled: a saga that is being undone or unloaded begins nothing.
         self.issued += 1
@@ -112,6 +118,16 @@ class Machine:
         if error is not None:
             raise error
         return value
+
+    async def _undo_earlier_failure(self, command: StepCall) -> None:
+        """Left to the end, the undo of a failed call could take back its successful repeat."""
+        while (failed := self._failed.get(command.likeness)) is not None and not failed.undone:
+            undone = self.loop.create_future()
+            failed.waiting_for_undo += (undone,)
+            undo = UndoCall(failed)
+            if undo.id not in self.pending and failed.scope.outermost_closed() is None:
+                self._enter(undo)
+            await undone
 
     @property
     def has_fresh(self) -> bool:
@@ -158,8 +174,12 @@ class Machine:
             if command.step.undo_action is not None and not record.harmless:
                 for scope in command.scope.lineage:
                     scope.effects.append(command)
+                if error is not None:
+                    self._failed[command.likeness] = command
         elif isinstance(command, UndoCall):
             command.target.undone = True
+            for waiting in command.target.waiting_for_undo:
+                resolve(waiting, None)
         elif isinstance(command, Pivot):
             self.pivoted = True
         elif isinstance(command, Lock) and error is None:

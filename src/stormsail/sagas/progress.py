@@ -73,7 +73,6 @@ class Progress:
         used = {record.mail for record in log}
         self.deliver(mail for mail in snapshot.mail if mail.number not in used)
         self.timers.newest_mail = snapshot.row.mail
-        self.line.used = True  # Even if the log has none: a lock may have been granted just before a crash.
         try:
             values = self._saga.signature.load(decode_arguments(snapshot.row.arguments))
         except UnstorableError as error:
@@ -81,6 +80,7 @@ class Progress:
         else:
             self.machine.begin(lambda: self._saga.run_body(values), log)
             self.actions.carry_over(in_flight)
+        self.line.inherit()
 
     def deliver(self, mailbag: Iterable[Mail]) -> None:
         for mail in mailbag:
@@ -169,6 +169,7 @@ class Progress:
             self.line.review(turn)
             if len(turn.records) == recorded:
                 break
+        self.line.withdraw_forgotten(turn)
 
     def _stop_if_asked(self, turn: Turn) -> None:
         if self.phase == "forward" and (self.cancelled or turn.is_due(self.deadline)):
@@ -189,10 +190,13 @@ class Progress:
 
     def _conclude(self, turn: Turn) -> None:
         machine = self.machine
-        if machine.error is not None and not machine.pivoted:
+        if machine.result is not None and not machine.actions and not machine.has_fresh:
+            if (forgotten := machine.unawaited.error()) is None:
+                turn.apply(Record("returned", RUN, turn.now, value=machine.result[0]))
+            else:
+                machine.result, machine.error = None, forgotten
+        if machine.error is not None and machine.decision is None and not machine.pivoted:
             self._undo(machine.error, turn)
-        elif machine.result is not None and not machine.actions and not machine.has_fresh:
-            turn.apply(Record("returned", RUN, turn.now, value=machine.result[0]))
 
     def _admit(self, command: Command, turn: Turn) -> None:
         if isinstance(command, ACTIONS):

@@ -141,9 +141,7 @@ class Step(Generic[P, R]):
         if scope is None:
             result = self.action.call_outside_saga(self.name, False, args, kwargs)
         else:
-            result = self.ask(scope, args, kwargs)
-            if bridge.in_blocking_body():
-                result = bridge.wait(result)
+            result = bridge.issue(self.name, self.ask(scope, args, kwargs))
         return result  # type: ignore[no-any-return]
 
     async def ask(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -57,9 +57,12 @@ class Summary:
             return state
         if not busy and (problem := progress.problem()) is not None:
             self._stick(state, problem, turn)
+            for wait in waits:
+                wait.reported = wait.stuck
             if progress.line.wait is not None:  # It must not be handed a lock that it cannot use.
                 turn.write.withdraw = True
-                state.waits = encode([wait for wait in waits if wait is not progress.line.wait])
+                waits.remove(progress.line.wait)
+            state.waits = encode(waits) if waits else None
             return state
         if decision is not None and (progress.actions.blocked or any(wait.until for wait in waits)):
             self._answer(state, decision, turn)

@@ -26,13 +26,16 @@ class Timers:
         self.waits: dict[str, Wait] = {}
         self.signals: dict[str, deque[Mail]] = {}
         self.newest_mail = 0
+        self._receiving = False  # A receive is waiting, or was at the last review.
 
     def admit(self, command: Sleep | Receive, turn: Turn) -> None:
         if not self._deliver(command, turn):
+            self._receiving = self._receiving or isinstance(command, Receive)
             wait = self.waits[command.id] = _begin_waiting(command, turn)
             self._expire(command, wait, turn)
 
     def review(self, turn: Turn) -> None:
+        self._receiving = any(command_id.startswith(Receive.kind) for command_id in self.waits)
         # Signals before sleeps, and each in order of time: several may be due after a worker was down.
         for wait in sorted(
             self.waits.values(), key=lambda wait: (wait.id.startswith("sleep"), wait.until or 0)
@@ -61,7 +64,8 @@ class Timers:
             return
         del self.waits[wait.id]
         # A signal that `send` has accepted beats the timer, even if this worker has yet to read it.
-        turn.write.newest_mail = self.newest_mail
+        if self._receiving:
+            turn.write.newest_mail = self.newest_mail
         if isinstance(command, Sleep):
             turn.succeed(command)
         else:
@@ -85,9 +89,22 @@ class Line:
         self.asking = False
         self.answer: LockAnswer | None = None
         self.grants: dict[str, Mail] = {}
+        self._inherited: set[str] = set()
+
+    def inherit(self) -> None:
+        """After a replay, any unanswered request may be standing in the store's line."""
+        self.used = True  # Even if the log has none: a lock may have been granted just before a crash.
+        self._inherited = {c.id for c in self._machine.pending.values() if isinstance(c, Lock)}
+
+    def withdraw_forgotten(self, turn: Turn) -> None:
+        """An inherited request can be dropped, as by a cancellation, before it is ever admitted."""
+        if self._inherited and self.wait is None:
+            turn.write.withdraw = True
+        self._inherited.clear()
 
     def admit(self, command: Lock, turn: Turn) -> None:
         self.used = True
+        self._inherited.discard(command.id)
         if self._optimistic and not self.requests and command.started is None:
             takes = turn.write.takes
             takes.update({key: command.shared and takes.get(key, True) for key in command.keys})

@@ -49,6 +49,7 @@ class Worker:
         self.pool = ThreadPool("stormsail-step", max(concurrency, 1))
         self.loop = asyncio.get_running_loop()
         self.closing = False
+        self._stopped = False
         self.owned: dict[str, Execution] = {}
         self._executions: set[Execution] = set()  # Also those whose runs are not stored yet.
         self.lookout = Lookout(self, concurrency)
@@ -102,6 +103,7 @@ class Worker:
                 await asyncio.wait([task])
 
     def _stop_all(self) -> None:
+        self._stopped = True
         self.store.stop_waiting_soon()
         for execution in self._executions:
             execution.stop()
@@ -127,6 +129,8 @@ class Worker:
         execution = Execution(self, claimed)
         self.register(execution)
         self._host(execution)
+        if self._stopped:  # The claim was under way when the drain ran out.
+            execution.stop()
 
     def _host(self, execution: Execution) -> None:
         self._executions.add(execution)
@@ -137,18 +141,17 @@ class Worker:
         earlier = self.owned.get(execution.run.id)
         self.owned[execution.run.id] = execution
         if earlier is not None:
-            execution.predecessor = earlier
+            execution.predecessor, earlier.successor = earlier, execution
             earlier.stop()
 
     def forget(self, execution: Execution) -> None:
         self._executions.remove(execution)
         self.lookout.unloaded(execution.run.saga)
-        current = self.owned.get(execution.run.id)
-        if current is execution:
+        if self.owned.get(execution.run.id) is execution:
             del self.owned[execution.run.id]
             self.watchers.tell(execution.run.id)
-        elif current is not None:
-            current.outlive(execution)
+        elif execution.successor is not None:
+            execution.successor.take_over()
         if self.closing:
             self.stirred.set()
 

@@ -59,6 +59,7 @@ class Wait(msgspec.Struct, omit_defaults=True, gc=False):
     rejections: int = 0
     in_doubt: bool = False
     stuck: bool = False
+    reported: bool = False  # The run has been stuck on it, which it is not while another branch is busy.
     note: str | None = None  # The last error, or who holds the lock.
 
 

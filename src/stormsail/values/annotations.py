@@ -64,6 +64,7 @@ class Traits:
         self.sensitive = False
         self.open = False  # Some part may hold any type.
         self.zoned = False  # Some part may have a named time zone, which JSON would lose.
+        self.models = False  # Some part may be a pydantic model.
         self._visited: list[Any] = []
         self._survey(annotation)
         self._check(msgspec.inspect.type_info(annotation), set())
@@ -82,6 +83,7 @@ class Traits:
             elif kind is datetime.datetime or getattr(kind, "__name__", "").endswith("Datetime"):
                 self.zoned = True
             elif isinstance(kind, type):
+                self.models = self.models or classes.is_model(kind)
                 if classes.is_secret(kind):
                     raise TypeError(
                         f"{kind.__name__} would be stored as asterisks; use Annotated[str, Sensitive]"

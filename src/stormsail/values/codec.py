@@ -10,7 +10,7 @@ import msgspec
 import msgspec.inspect
 
 from stormsail.errors import UnstorableError
-from stormsail.values import classes, exact
+from stormsail.values import classes, exact, unset
 from stormsail.values.annotations import Traits, masked
 
 MAX_VALUE_BYTES = 8 * 1024 * 1024
@@ -23,6 +23,7 @@ class Stored(msgspec.Struct, omit_defaults=True, gc=False):
     json: msgspec.Raw
     exact: Any = None  # Self-describing, where `json` and the annotation are not enough.
     masked: str | None = None
+    unset: dict[str, list[str]] | None = None
 
     def shown(self) -> str:
         """JSON text that is fit to show. It needs none of the application's code."""
@@ -69,6 +70,7 @@ class Codec:
         self._open = traits.open
         self._strict = traits.open or traits.zoned
         self._sensitive = traits.sensitive
+        self._models = traits.models
 
     def store(self, value: Any, what: str) -> tuple[Stored, Any]:
         """The stored form, and the copy that `load` will give. `what` names the value in errors."""
@@ -85,6 +87,9 @@ class Codec:
             copy = self._decode(json)
             if not self._is_faithful(value, copy):
                 stored.exact, copy = self._describe(value, copy)
+            if self._models or stored.exact is not None:
+                stored.unset = unset.find(value)
+                unset.restore(copy, stored.unset)
             if self._sensitive or stored.exact is not None:
                 stored.masked = _encode_shown(masked(copy, self.annotation)).decode()
         except Exception as error:  # Users' validators and __eq__ run here, and may raise anything.
@@ -112,8 +117,8 @@ class Codec:
     def load(self, stored: Stored) -> Any:
         try:
             if stored.exact is not None and self._strict:
-                return exact.restore(stored.exact)
-            return self._decode(stored.json)
+                return unset.restore(exact.restore(stored.exact), stored.unset)
+            return unset.restore(self._decode(stored.json), stored.unset)
         except Exception as error:
             raise UnstorableError(f"the stored value is no {_label(self.annotation)}: {error}") from None
 

@@ -132,5 +132,7 @@ def same(original: Any, copy: Any, strict: bool, depth: int = 0) -> bool:
         )
     fields = classes.fields_of(original)
     if fields is not None:
+        if getattr(original, "__pydantic_private__", None) != getattr(copy, "__pydantic_private__", None):
+            return False
         return kind is type(copy) and same(fields, classes.fields_of(copy), strict, depth)
     return bool(original == copy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import traceback
 from typing import Any, cast
 
@@ -24,6 +25,8 @@ class Failure(msgspec.Struct, omit_defaults=True):
     attributes: dict[str, Stored] = {}
     members: list[Failure] = []  # Of an exception group.
     where: str | None = None
+    status: int | None = None  # Of its HTTP response, which cannot be stored whole.
+    faults: tuple[str, list[tuple[str, str, tuple[str | int, ...]]]] | None = None  # Of a pydantic error.
 
     @property
     def name(self) -> str:
@@ -31,6 +34,32 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
     def __str__(self) -> str:
         return f"{self.name}: {self.message}" if self.message else self.name
+
+
+class _Response:
+    """What is left of an HTTP error's `response`."""
+
+    def __init__(self, status_code: int) -> None:
+        self.status_code = status_code
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"a stored error keeps only its response's status_code; read response.{name} inside the step"
+        )
+
+
+def _status(error: BaseException) -> int | None:
+    with contextlib.suppress(Exception):
+        return int(vars(error)["response"].status_code)
+    return None
+
+
+def _faults(error: Any) -> Any:
+    """pydantic keeps them outside Python's reach, and builds no error without them."""
+    pydantic = sys.modules.get("pydantic_core")
+    if pydantic is not None and issubclass(type(error), pydantic.ValidationError):
+        return error.title, [(fault["type"], fault["msg"], fault["loc"]) for fault in error.errors()]
+    return None
 
 
 def _message(error: BaseException) -> str:
@@ -67,6 +96,8 @@ def store_failure(error: BaseException) -> Failure:
         attributes,
         [store_failure(member) for member in error.exceptions] if isinstance(error, ExceptionGroup) else [],
         f"{frames[-1][0].f_code.co_filename}:{frames[-1][1]}" if frames else None,
+        None if "response" in attributes else _status(error),
+        _faults(error),
     )
 
 
@@ -101,7 +132,14 @@ def _instance(kind: Any, failure: Failure) -> Exception:
         summary = failure.message.rpartition(" (")[0]
         members = [rebuild(member) for member in failure.members]
         return cast(Exception, BaseExceptionGroup.__new__(kind, summary, members))
+    if failure.faults is not None and hasattr(kind, "from_exception_data"):
+        title, faults = failure.faults
+        custom = sys.modules["pydantic_core"].PydanticCustomError
+        details = [{"type": custom(code, text), "loc": place, "input": None} for code, text, place in faults]
+        return cast(Exception, kind.from_exception_data(title, details))
     error: Exception = builtin.__new__(kind)
+    if failure.status is not None:
+        vars(error)["response"] = _Response(failure.status)
     object.__setattr__(error, "args", (failure.message,))
     load = codec_for(Any).load
     with contextlib.suppress(UnstorableError):
