@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from stormsail import clock, context, events
 from stormsail.errors import UnavailableError
@@ -24,9 +24,6 @@ if TYPE_CHECKING:
 R = TypeVar("R")
 
 _OK, _REFUSED = Outcome.OK, Outcome.REFUSED
-_saga_body = context.saga_body.get
-_deadline = deadlines.current.get
-_enclosing = enclosing.current.get
 
 
 class Attempt:
@@ -58,7 +55,7 @@ class Attempt:
         self._answer: tuple[Outcome, float] | None = None
         self.timeout = timeout
         self.cut = False
-        if _deadline() is not None:
+        if deadlines.current.get() is not None:
             own = timeout or math.inf
             # Never zero, which would make a socket non-blocking.
             seconds = max(deadlines.within_deadline(own), min(own, 0.001))
@@ -115,6 +112,19 @@ class _KeptAttempt(Attempt):
     __del__ = Attempt.abandon
 
 
+class Made:
+    """A first attempt that the caller has made by itself, and the response or error that it ended with."""
+
+    def __init__(self, attempt: Attempt, ending: object) -> None:
+        self.attempt = attempt
+        self._ending = [ending]  # Taken out when it is used: an error's traceback holds this.
+
+    def result(self) -> Any:
+        if isinstance(self._ending[0], BaseException):
+            raise cast(BaseException, self._ending.pop())
+        return self._ending.pop()
+
+
 class Exchange(Generic[R]):
     """Subclass this, make one for each request, and call `run` or await `run_async`.
 
@@ -148,14 +158,14 @@ class Exchange(Generic[R]):
     def retry_under(self, gate: Gate) -> Retry | None:
         return gate.settings.retry
 
-    def run(self, dependency: Dependency) -> R:
-        return run_blocking(self._run(dependency, ON_THREAD))
+    def run(self, dependency: Dependency, made: Made | None = None) -> R:
+        return run_blocking(self._run(dependency, ON_THREAD, made))
 
-    def run_async(self, dependency: Dependency) -> Coroutine[Any, Any, R]:
-        return self._run(dependency, ON_LOOP)
+    def run_async(self, dependency: Dependency, made: Made | None = None) -> Coroutine[Any, Any, R]:
+        return self._run(dependency, ON_LOOP, made)
 
-    async def _run(self, dependency: Dependency, waits: Waits) -> R:
-        if _saga_body() is not None:
+    async def _run(self, dependency: Dependency, waits: Waits, made: Made | None) -> R:
+        if context.saga_body.get() is not None:
             raise called_in_saga_body(f"a call to {dependency.name}")
         failures = 0
         failure: Any = None
@@ -163,24 +173,16 @@ class Exchange(Generic[R]):
         held: list[R] = []
         try:
             while True:
-                gate = dependency._gate
-                if _enclosing() is not None and self.joins_enclosing:
-                    gate = enclosing.gate_inside(gate)
-                started = clock.active.monotonic()
                 try:
-                    ticket = gate.admit(started, not failures)
-                    if ticket is None:
-                        ticket = await gate.queue(waits, not failures)
-                        started = clock.active.monotonic()
+                    attempt = made.attempt if made else await self._admit(dependency, waits, not failures)
                 except UnavailableError as rejection:
                     failure = failure if failures else rejection
                     break
-                attempt = Attempt(gate, ticket, started, gate.timeout or self.default_timeout)
                 try:
                     if held:
                         await self._discard(held.pop(), waits)
-                    sent = self._send(attempt, waits)
-                    response: R = await sent if waits is ON_LOOP else sent
+                    sent = made.result() if made else self._send(attempt, waits)
+                    response: R = await sent if waits is ON_LOOP and not made else sent
                     held.append(response)
                     outcome = self.classify_response(response)
                     if outcome is not _OK and outcome is not _REFUSED:
@@ -194,6 +196,7 @@ class Exchange(Generic[R]):
                         raise
                     failure = error
                 failures += 1
+                gate, made = attempt.gate, None
                 retry = self.retry_under(gate) if self.repeatable else None
                 pause = gate.pause_before_retry(retry, self.idempotent, failures, failure, ending)
                 if pause is None:
@@ -206,6 +209,11 @@ class Exchange(Generic[R]):
             failure = None  # Its traceback holds this frame.
             if held:
                 await self._discard(held.pop(), waits)
+
+    async def _admit(self, dependency: Dependency, waits: Waits, first: bool) -> Attempt:
+        gate = enclosing.gate_inside(dependency._gate) if self.joins_enclosing else dependency._gate
+        ticket = gate.admit(clock.active.monotonic(), first) or await gate.queue(waits, first)
+        return Attempt(gate, ticket, clock.active.monotonic(), gate.timeout or self.default_timeout)
 
     def _send(self, attempt: Attempt, waits: Waits) -> Any:
         interceptor = attempt.gate.interceptor

@@ -1,3 +1,5 @@
+import asyncio
+import gc
 import subprocess
 import sys
 
@@ -99,6 +101,20 @@ def test_a_streamed_response_that_is_dropped_frees_its_slot(server):
         assert api.snapshot().slots_in_use == 1
         del response
         assert api.snapshot().slots_in_use == 0
+
+
+@pytest.mark.filterwarnings("ignore:Unclosed:ResourceWarning")  # aiohttp's own.
+def test_a_response_left_unread_when_its_loop_closes_frees_its_slot(server):
+    async def call_and_leave():
+        async with guard_client(aiohttp.ClientSession(), api) as session:
+            await session.get(server.url)
+            assert api.snapshot().slots_in_use == 1
+
+    server.play(stall_body)
+    api = Dependency("api", bulkhead=Bulkhead(1))
+    asyncio.run(call_and_leave())
+    gc.collect()
+    assert api.snapshot().slots_in_use == 0
 
 
 def test_importing_the_adapters_loads_no_client():

@@ -5,11 +5,23 @@ import socket
 import threading
 
 import pytest
+from requests.adapters import HTTPAdapter
+from requests.auth import HTTPDigestAuth
 
-from stormsail import Bulkhead, Dependency, PerKey, deadline
+from stormsail import Breaker, Bulkhead, Dependency, PerKey, deadline
 from stormsail.guards import DeadlineError
 from stormsail.integrations.http import request
-from tests.integrations.http.wire import DRIVERS, Aiohttp, Httpx, Httpx2, hang, reply, stall_body, trickle
+from tests.integrations.http.wire import (
+    DRIVERS,
+    Aiohttp,
+    Httpx,
+    Httpx2,
+    Requests,
+    hang,
+    reply,
+    stall_body,
+    trickle,
+)
 
 SHORT = 0.15
 on_a_loop = pytest.mark.parametrize("driver", [driver for driver in DRIVERS if driver.is_async])
@@ -61,6 +73,34 @@ async def test_the_end_of_a_bodys_time_cancels_no_task(guarded, server, clock, o
     assert (outcomes, asyncio.current_task().cancelling()) == (["ok", "unknown"], 0)
 
 
+@pytest.mark.parametrize("driver", [Requests])
+async def test_the_request_that_digest_authentication_adds_times_out(guarded, server, outcomes):
+    server.play(reply(401, WWW_Authenticate='Digest realm="shop", nonce="1"'), hang)
+    client = guarded(Dependency("api", timeout=2 * SHORT))
+    with pytest.raises(client.timeouts):
+        await client.post(server.url, auth=HTTPDigestAuth("user", "word"))
+    assert (outcomes, len(server.seen)) == (["unknown"], 2)
+
+
+@pytest.mark.parametrize("driver", [Requests])
+async def test_an_adapters_own_retries_get_no_more_time(guarded, server):
+    server.play(hang, lambda handler: server.go_on.wait(SHORT) or reply()(handler))
+    client = guarded(Dependency("api", timeout=2 * SHORT))
+    client.client.mount("http://", HTTPAdapter(max_retries=1))
+    with pytest.raises(client.timeouts):
+        await client.get(server.url)
+
+
+async def test_the_time_spent_reading_a_stream_is_not_latency(guarded, server, clock):
+    server.play(stall_body)
+    api = Dependency("api", timeout=600, breaker=Breaker(slow_after=5, slow_rate=0.5, window=1))
+    client = guarded(api)
+    response = await client.open(server.url)
+    clock.advance(10)
+    server.go_on.set()
+    assert (await client.read(response), api.state) == (b"abcd", "closed")
+
+
 async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
     server.play(stall_body)
     client = guarded(Dependency("api", timeout=2 * SHORT))
@@ -72,11 +112,11 @@ async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
 
 async def test_the_default_is_ten_seconds(guarded, server, monkeypatch):
     def note_limit(exchange, response):
-        limits.append(exchange.attempt.timeout)
-        return classify(exchange, response)
+        limits.append(exchange.timeout)
+        return succeeds(exchange, response)
 
-    limits, classify = [], request.Request.classify_response
-    monkeypatch.setattr(request.Request, "classify_response", note_limit)
+    limits, succeeds = [], request.Request.succeeds_with
+    monkeypatch.setattr(request.Request, "succeeds_with", note_limit)
     await guarded(Dependency("api")).get(server.url)
     assert limits == [10]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import re
 import socket
-from collections.abc import Callable
+import weakref
+from contextvars import copy_context
 from functools import lru_cache, partial
 from operator import attrgetter
 from types import ModuleType
@@ -18,10 +19,12 @@ from aiohttp.helpers import sentinel
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDict
 
+from stormsail import clock
 from stormsail.guards.timeouts import Watch
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import AsyncRequest, inner_limit, sending, shorter
+from stormsail.integrations.http.request import inner_limit, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
+from stormsail.integrations.http.shells import AsyncRequest
 from stormsail.outcome import Outcome
 
 _UNSET = aiohttp.ClientTimeout()
@@ -36,9 +39,9 @@ def base_url(session: aiohttp.ClientSession) -> str:
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
     send = session._request
 
-    async def guarded(method: str, str_or_url: Any, **options: Any) -> Any:
+    def guarded(method: str, str_or_url: Any, **options: Any) -> Any:
         exchange = _Request(routes, session, send, method, str_or_url, options)
-        return await exchange.run_async(routes.only or exchange.dependency())
+        return exchange.send_with_body() if "json" in options or "data" in options else exchange.send()
 
     # Not through vars(), which would slow down each later use of the session's attributes.
     object.__setattr__(session, "_request", guarded)
@@ -62,13 +65,12 @@ def _watch_hops(connector: Any) -> None:
             exchange.add_step_headers(req.headers, _origin(req.url))
         exchange.in_hop = True
         try:
-            try:
-                return await connect(req, traces, timeout)
-            except resolver.SlowLookup as slow:
-                lookup = slow.lookup
-            return await exchange.hop_after(lookup, partial(connect, req, traces, timeout))
+            return await connect(req, traces, timeout)
+        except resolver.SlowLookup as slow:
+            lookup = slow.lookup
         finally:
             exchange.in_hop = False
+        return await exchange.hop_after(lookup, partial(connect, req, traces, timeout))
 
     connector.connect = hop
 
@@ -138,18 +140,23 @@ class _Request(AsyncRequest):
         self.options = options
         self._session_send = send
         self._url = url
-        own = options.get("timeout", sentinel)
+        own = options.get("timeout", session._timeout)
+        self._own_timeout = None if own is DEFAULT_TIMEOUT else self._heed(own)
+
+    def _heed(self, own: Any) -> Any:
         if own is sentinel:
-            own = session._timeout
-        if own is DEFAULT_TIMEOUT:
-            own = None
-        elif own is not None:
-            own = own if isinstance(own, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(total=own)
-            if own.total or own.sock_read:
-                self.default_timeout = None
-        self._own_timeout = own
-        if options.get("json") is not None or options.get("data") is not None:
+            own = self.session._timeout
+        if own is None or own is DEFAULT_TIMEOUT:
+            return None
+        own = own if isinstance(own, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(total=own)
+        if own.total or own.sock_read:
+            self.default_timeout = None
+        return own
+
+    async def send_with_body(self) -> Any:
+        if self.options.get("json") is not None or self.options.get("data") is not None:
             self._freeze_body()
+        return await self.send()
 
     def _freeze_body(self) -> None:
         """aiohttp would encode it again for each attempt, by when the application may have changed it."""
@@ -177,7 +184,7 @@ class _Request(AsyncRequest):
         return CIMultiDict(self.options.get("headers") or ()).get(name, self.session.headers.get(name))
 
     def call(self) -> Any:
-        self.options["timeout"] = _timeouts(self._own_timeout, self.attempt.timeout, self.attempt.cut)
+        self.options["timeout"] = _timeouts(self._own_timeout, self.timeout, self.cut)
         return self._session_send(self.method, self._url, **self.options)
 
     def can_resend_body(self) -> bool:
@@ -214,35 +221,51 @@ class _Request(AsyncRequest):
             return False
         if timer is not None and timer not in timer.dog.watched:  # A middleware swallowed its cancellation.
             timer = None
-        connection.add_callback(_Body(response, timer, self.body_pending()).released)
+        connection.add_callback(_Body(self, response, timer).released)
         return timer is not None
 
 
 class _Body:
     """The rest of a response. It takes the task's place under the attempt's timer, which goes on running."""
 
-    __slots__ = ("_content", "_end", "_own_timer", "_response", "_timer")
-
-    def __init__(self, response: Any, timer: Any, end: Callable[[BaseException | None], object]) -> None:
-        self._content = response.content
-        self._own_timer = response._timer
+    def __init__(self, request: _Request, response: Any, timer: Any) -> None:
+        self._request = request
+        self._response = response
         self._timer = timer
-        self._end = end
-        if timer is not None:  # With no timer, nothing here keeps a dropped response from being finalized.
-            self._response = response
-            timer.task = self
+        self._end: Any = None
+        # A good answer's body is often a moment behind it, and needs no Attempt unless it fails.
+        if request.attempt is None and response.status < 400:
+            request.reports_later = True
+            self._latency = clock.active.monotonic() - request.started
+            self._variables = copy_context()
+        else:
+            self._end = request.body_pending()
+        if timer is not None:
+            timer.task = weakref.proxy(self)  # The timer outlives a loop that is closed, and this must not.
 
     def cancel(self) -> None:
         self._timer = None
-        self._content.set_exception(aiohttp.ServerTimeoutError("timed out"))
+        self._response.content.set_exception(self._request.timeout_error())
         self._response.close()
 
     def released(self) -> None:
-        timer, self._timer = self._timer, None
-        if timer is not None:
-            timer.__exit__(None, None, None)
-        error = self._content.exception()
+        response, self._response = self._response, None
+        if response is None:
+            return
+        if self._timer is not None:
+            self._timer.__exit__(None, None, None)
+        error = response.content.exception()
         if type(error) is aiohttp.ClientConnectionError:  # Its reader closed it, perhaps on a timeout.
-            timed_out = getattr(self._own_timer, "_cancelled", False) and not self._content.is_eof()
+            timed_out = getattr(response._timer, "_cancelled", False) and not response.content.is_eof()
             error = TimeoutError() if timed_out else None
-        self._end(error)
+        if self._end is not None:
+            self._end(error)
+            return
+        request = self._request
+        request.started = clock.active.monotonic() - self._latency
+        if error is None:
+            request.gate.succeed(request.ticket, request.started)
+        else:
+            self._variables.run(request.as_attempt().fail, error, Outcome.UNKNOWN)
+
+    __del__ = released

@@ -8,17 +8,10 @@ from types import ModuleType
 from typing import Any
 
 from stormsail.integrations.http import httpcore_backend
-from stormsail.integrations.http.request import (
-    AsyncRequest,
-    BlockingRequest,
-    Request,
-    inner_limit,
-    position,
-    sending,
-    shorter,
-)
+from stormsail.integrations.http.request import Request, inner_limit, position, sending, shorter
 from stormsail.integrations.http.resolver import SlowLookup
 from stormsail.integrations.http.routes import Origin, Routes, origin
+from stormsail.integrations.http.shells import AsyncRequest, BlockingRequest
 
 _PHASES = ("connect", "read", "write", "pool")
 _NO_TIMEOUTS = dict.fromkeys(_PHASES)
@@ -38,12 +31,10 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
     send, send_hop = client.send, client._send_single_request
 
     def guarded(request: Any, **options: Any) -> Any:
-        exchange = _Blocking(routes, library, client, send, request, options)
-        return exchange.run(routes.only or exchange.dependency())
+        return _Blocking(routes, library, client, send, request, options).send()
 
     async def guarded_async(request: Any, **options: Any) -> Any:
-        exchange = _Async(routes, library, client, send, request, options)
-        return await exchange.run_async(routes.only or exchange.dependency())
+        return await _Async(routes, library, client, send, request, options).send()
 
     def hop(request: Any) -> Any:
         exchange, extensions = sending(), request.extensions
@@ -121,7 +112,7 @@ class _Httpx(Request):
         return self.add_step_headers(request.headers, _origin(request.url)) if self.routes.own else ()
 
     def timeouts(self, own: dict[str, float | None]) -> dict[str, float | None]:
-        limit = self.attempt.timeout
+        limit = self.timeout
         if limit and own == _NO_TIMEOUTS:
             return {"connect": limit, "read": limit, "write": limit, "pool": limit}
         return {phase: shorter(own.get(phase), limit) for phase in _PHASES}
@@ -162,11 +153,11 @@ class _Blocking(_Httpx, BlockingRequest):
 
 class _Async(_Httpx, AsyncRequest):
     def timeouts(self, own: dict[str, float | None]) -> dict[str, float | None]:
-        limit = self.attempt.timeout
+        limit = self.timeout
         if limit is None:
             return super().timeouts(own)
         # These two end before the attempt's timer does, since they prove that nothing was sent.
-        early = inner_limit(limit, self.attempt.cut)
+        early = inner_limit(limit, self.cut)
         timeouts = {
             **own,
             "connect": shorter(own.get("connect"), early),

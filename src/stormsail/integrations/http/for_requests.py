@@ -6,7 +6,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -16,8 +16,12 @@ from requests.adapters import HTTPAdapter
 from urllib3 import exceptions
 from urllib3.util.ssl_match_hostname import CertificateError
 
-from stormsail.integrations.http.request import BlockingRequest, position, sending, shorter
+from stormsail import clock
+from stormsail.integrations.http.request import DEFAULT_TIMEOUT, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
+from stormsail.integrations.http.shells import BlockingRequest
+
+_MOMENT = 0.001  # A timeout of zero would make a socket non-blocking.
 
 
 def base_url(session: requests.Session) -> str:
@@ -28,16 +32,15 @@ def install(session: Any, routes: Routes, library: ModuleType) -> None:
     send, get_adapter = session.send, session.get_adapter
 
     def guarded(request: Any, **options: Any) -> Any:
-        outer: Any = sending()
-        is_hop = outer is not None and outer.routes is routes and outer.in_flight
+        outer = sending()
+        is_hop = outer is not None and outer.routes is routes and outer.ends is not None
         if is_hop or not isinstance(request, requests.PreparedRequest):
             return send(request, **options)
-        exchange = _Request(routes, send, request, options)
-        return exchange.run(routes.only or exchange.dependency())
+        return _Request(routes, send, request, options).send()
 
     def adapter_for(url: str) -> Any:
         exchange: Any = sending()
-        if exchange is not None and exchange.routes is routes and exchange.in_flight:
+        if exchange is not None and exchange.routes is routes and exchange.ends is not None:
             return _Hop(exchange, get_adapter(url))
         return get_adapter(url)
 
@@ -49,16 +52,49 @@ def _origin(url: str) -> Origin:
     return origin(parts.scheme or "", (parts.host or "").strip("[]"), parts.port)
 
 
-def _phases(timeout: Any) -> tuple[Any, Any]:
-    if isinstance(timeout, urllib3.Timeout):
-        own = (timeout.connect_timeout, timeout._read)
-        connect, read = (value if isinstance(value, int | float) else None for value in own)
-        return connect, shorter(read, timeout.total) if isinstance(timeout.total, int | float) else read
-    return timeout if isinstance(timeout, tuple) else (timeout, timeout)
+def _phases(timeout: Any) -> tuple[float | None, float | None]:
+    """The caller's limits for connecting and for each read. urllib3 checks them."""
+    if not isinstance(timeout, urllib3.Timeout):
+        connect, read = timeout if isinstance(timeout, tuple) else (timeout, timeout)
+        timeout = urllib3.Timeout(connect=connect, read=read)
+    own = (timeout.connect_timeout, timeout._read, timeout.total)
+    connect, read, total = (value if isinstance(value, int | float) else None for value in own)
+    return connect, shorter(read, total) if total else read
+
+
+class _Limits(urllib3.Timeout):
+    """Ends with the attempt. urllib3's own would start again for each redirect, and each retry of its own."""
+
+    def __init__(self, exchange: _Request, own: tuple[float | None, float | None] | None) -> None:
+        total = self.total = exchange.timeout
+        self.ends: Any = exchange.ends
+        self._connect: Any = shorter(own[0], total) if own else total or DEFAULT_TIMEOUT
+        self._read: Any = shorter(own[1], total) if own else self._connect
+
+    def clone(self) -> _Limits:
+        return self
+
+    def start_connect(self) -> float:
+        return 0.0
+
+    @property
+    def connect_timeout(self) -> Any:
+        return max(min(self._connect, self.ends - clock.active.monotonic()), _MOMENT)
+
+    @property
+    def read_timeout(self) -> Any:
+        return max(min(self._read, self.ends - clock.active.monotonic()), _MOMENT)
+
+    def read_into(self, connection: socket.socket, buffer: Any) -> int:
+        """A socket's timeout is for each read, so a body that trickles would hold the request for ever."""
+        if self.ends <= clock.active.monotonic():
+            raise TimeoutError("timed out")
+        connection.settimeout(self.read_timeout)
+        return connection.recv_into(buffer)
 
 
 class _Request(BlockingRequest):
-    adapter: Any = None
+    adapter: Any
 
     def __init__(self, routes: Routes, send: Any, request: Any, options: dict[str, Any]) -> None:
         self.routes = routes
@@ -66,11 +102,11 @@ class _Request(BlockingRequest):
         self._session_send = send
         self._request = request
         self._options = options
-        timeout = options.get("timeout")
-        if timeout is not None and _phases(timeout)[-1] is not None:
+        timeout, body = options.pop("timeout", None), request.body
+        own = self._own_limits = None if timeout is None else _phases(timeout)
+        if own and own[1] is not None:
             self.default_timeout = None
-        self._in_memory = request.body is None or isinstance(request.body, (bytes, str))
-        self._start = None if self._in_memory else position(request.body)
+        self._start = None if body is None else position(body)
 
     def origin(self) -> Origin:
         return _origin(self._request.url)
@@ -81,10 +117,11 @@ class _Request(BlockingRequest):
     def call(self) -> Any:
         if self._start is not None:
             self._request.body.seek(self._start)
-        return self._session_send(self._request, **self._options)
+        # Here and not in each hop, since digest authentication goes round the session with these options.
+        return self._session_send(self._request, timeout=_Limits(self, self._own_limits), **self._options)
 
     def can_resend_body(self) -> bool:
-        return self._in_memory or self._start is not None
+        return isinstance(self._request.body, bytes | str | None) or self._start is not None
 
     def discard(self, response: Any) -> None:
         response.close()
@@ -118,6 +155,8 @@ class _Request(BlockingRequest):
 class _Hop:
     """Stands in for the session's adapter during one hop."""
 
+    __slots__ = ("_adapter", "_exchange")
+
     def __init__(self, exchange: _Request, adapter: Any) -> None:
         self._exchange = exchange
         self._adapter = adapter
@@ -128,20 +167,11 @@ class _Hop:
     def send(self, request: Any, timeout: Any = None, **options: Any) -> Any:
         exchange = self._exchange
         adapter = exchange.adapter = self._adapter
-        total = exchange.attempt.timeout
-        if total and exchange.hops:
-            total = max(exchange.time_left(), 0.001)
-        if total and timeout is None:
-            connect = read = total
-        else:
-            connect, read = (shorter(phase, total) for phase in _phases(timeout))
-        # Only urllib3's own class can say that connecting and waiting for the answer share one limit.
-        if not isinstance(adapter, HTTPAdapter):
-            timeout = (connect, read)
-        elif timeout is None:
-            timeout = _whole(connect)
-        else:
-            timeout = urllib3.Timeout(total, connect, read)
+        # A hook's request through this session brings a timeout of its own.
+        limits = timeout if type(timeout) is _Limits else _Limits(exchange, _phases(timeout))
+        timeout = (
+            limits if isinstance(adapter, HTTPAdapter) else (limits.connect_timeout, limits.read_timeout)
+        )
         added = (
             exchange.add_step_headers(request.headers, _origin(request.url)) if exchange.routes.own else ()
         )
@@ -155,27 +185,13 @@ class _Hop:
         finally:
             for name in added:  # A redirect copies this request.
                 del request.headers[name]
-        if total and not options.get("stream"):
+        if limits.total and not options.get("stream"):
             try:
                 reader = response.raw._fp.fp.raw
-                reader.readinto = partial(_read_in_time, reader._sock, exchange, read)
+                reader.readinto = partial(limits.read_into, reader._sock)
             except AttributeError:  # It has no body, or is a mock's.
                 pass
         return response
-
-
-@lru_cache(maxsize=64)
-def _whole(seconds: float) -> urllib3.Timeout:
-    return urllib3.Timeout(seconds, None, None)  # urllib3 starts the clock on a copy.
-
-
-def _read_in_time(connection: socket.socket, exchange: _Request, each: float, buffer: Any) -> int:
-    """A socket's timeout is for each read, so a body that trickles would hold the request for ever."""
-    left = exchange.time_left()
-    if left <= 0:
-        raise TimeoutError("timed out")
-    connection.settimeout(min(each, left))
-    return connection.recv_into(buffer)
 
 
 class _WatchedBody(urllib3.HTTPResponse):

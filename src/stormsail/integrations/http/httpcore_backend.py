@@ -17,7 +17,8 @@ from typing import Any
 
 from stormsail import clock
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import AsyncRequest, Request, inner_limit, sending
+from stormsail.integrations.http.request import Request, inner_limit, sending
+from stormsail.integrations.http.shells import AsyncRequest
 
 # How long one of a host's addresses has to connect before the next joins the race, as in RFC 8305.
 _HEAD_START = 0.25
@@ -35,7 +36,7 @@ def install(transport: object, core_name: str, is_async: bool) -> None:
 
 def _cut(timeout: float | None, expired: type[Exception]) -> float | None:
     request = sending()
-    if request is None or request.ends == math.inf:
+    if request is None or request.ends is None:
         return timeout
     left = request.ends - clock.active.monotonic()
     if left <= 0:
@@ -140,7 +141,7 @@ class _AsyncBackend(_Backend):
     ) -> Any:
         async def connect(address: str) -> Any:
             left = _cut(timeout, self._core.ConnectTimeout)
-            left = left and inner_limit(left, request.attempt.cut)
+            left = left and inner_limit(left, request.cut)
             return await self._inner.connect_tcp(address, port, left, **options)
 
         if len(addresses) == 1:

@@ -7,18 +7,14 @@ redirects and authentication make several. Only a failure of the first hop can p
 from __future__ import annotations
 
 import math
-from collections.abc import Awaitable, Callable, Collection, MutableMapping
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, MutableMapping
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 from stormsail import clock, context, outcome
-from stormsail.errors import CallTimeoutError
-from stormsail.guards import Attempt, Dependency, Exchange, PerKey
-from stormsail.guards.timeouts import Watch
-from stormsail.integrations.http.resolver import Lookup
+from stormsail.guards import Attempt, Dependency, Exchange, deadlines, enclosing
 from stormsail.integrations.http.routes import Origin, Routes
 from stormsail.outcome import Outcome
 
@@ -30,11 +26,11 @@ _INNER_SHARE = 0.9
 
 _IDEMPOTENT_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY", "PUT", "DELETE"})
 _KEY_HEADERS = ("Idempotency-Key", "X-Idempotency-Key")
-_OK = Outcome.OK
+_saga_body, _enclosing, _deadline = context.saga_body.get, enclosing.current.get, deadlines.current.get
 
 # The guarded request that the running code is part of. A task that it started may outlive it.
-_sending: ContextVar[Request | None] = ContextVar("stormsail.http.sending", default=None)
-sending = _sending.get
+current: ContextVar[Request | None] = ContextVar("stormsail.http.sending", default=None)
+sending = current.get
 
 
 class Request(Exchange[Any]):
@@ -47,9 +43,12 @@ class Request(Exchange[Any]):
 
     routes: Routes
     method: str
-    attempt: Attempt
+    attempt: Attempt | None  # A first attempt gets one only when it needs more than `gate.succeed`.
+    reports_later: bool  # Its adapter will call `gate.succeed` when the body has come.
     hops: int
-    ends: float  # Infinite once the attempt's call has returned.
+    timeout: float | None
+    cut: bool  # By the deadline.
+    ends: float | None  # None once the client's call has returned.
 
     status: Callable[[Any], int] = attrgetter("status_code")
 
@@ -74,8 +73,45 @@ class Request(Exchange[Any]):
         raise NotImplementedError
 
     def dependency(self) -> Dependency:
-        dependency = self.routes.dependency
-        return dependency[self.origin().key] if isinstance(dependency, PerKey) else dependency
+        return self.routes.only or self.routes.per_host[self.origin().key]
+
+    def begin(self, attempt: Attempt | None) -> bool:
+        """Start the given attempt, or else a first one, if it needs nothing but a ticket that is free now."""
+        if attempt is None:
+            gate = (self.routes.only or self.dependency())._gate
+            if gate.interceptor or _saga_body() is not None or _enclosing() or _deadline():
+                return False
+            started = clock.active.monotonic()
+            ticket = gate.admit(started, True)
+            if ticket is None:
+                return False
+            self.ticket = ticket
+            timeout = gate.timeout or self.default_timeout
+            self.cut = self.reports_later = False
+        else:
+            gate, started, timeout, self.cut = attempt.gate, attempt.started, attempt.timeout, attempt.cut
+        self.attempt = attempt
+        self.gate = gate
+        self.started = started
+        self.timeout = timeout
+        self.ends = started + (timeout or math.inf)
+        self.hops = 0
+        return True
+
+    def succeeds_with(self, response: Any) -> bool:
+        """Report a first attempt that has a good answer. False for any other."""
+        if self.status(response) >= 400:
+            return False
+        if self.attempt is not None:
+            self.attempt.answered(Outcome.OK)
+        elif not self.reports_later:
+            self.gate.succeed(self.ticket, self.started)
+        return True
+
+    def as_attempt(self) -> Attempt:
+        if self.attempt is None:
+            self.attempt = Attempt(self.gate, self.ticket, self.started, self.timeout)
+        return self.attempt
 
     @property
     def idempotent(self) -> bool:  # type: ignore[override]
@@ -87,7 +123,7 @@ class Request(Exchange[Any]):
         return self.can_resend_body()
 
     def time_left(self) -> float:
-        return self.ends - clock.active.monotonic()
+        return math.inf if self.ends is None else self.ends - clock.active.monotonic()
 
     def add_step_headers(self, headers: MutableMapping[str, Any], origin: Origin) -> Collection[str]:
         """Add them to a hop that may have them, and return their names."""
@@ -100,13 +136,13 @@ class Request(Exchange[Any]):
         return added
 
     def body_pending(self) -> Callable[[BaseException | None], object]:
-        self.attempt.keep_open()
+        attempt = self.as_attempt()
+        attempt.keep_open()
         # In the request's own context: whoever reads or closes the body may be another step.
-        return partial(_end_in, copy_context(), self.attempt)
+        return partial(_end_in, copy_context(), attempt)
 
     def classify_response(self, response: Any) -> Outcome:
-        status = self.status(response)
-        return _OK if status < 400 else self._judged(outcome.classify_status(status))
+        return self._judged(outcome.classify_status(self.status(response)))
 
     def retry_after(self, response: Any) -> float | None:
         seconds = outcome.parse_retry_after(response.headers.get("Retry-After"))
@@ -122,9 +158,9 @@ class Request(Exchange[Any]):
         self.may_have_acted |= verdict is Outcome.UNKNOWN
         return verdict
 
-    def _failed(self, error: Exception) -> None:
+    def failed(self, error: Exception) -> None:
         if not self.hops or (self.hops == 1 and self.is_malformed(error)):
-            self.attempt.abandon()
+            self.as_attempt().abandon()
             return
         verdict = self._judged(Outcome.NOT_SENT if self.never_connected(error) else self.read_error(error))
         self._verdict = verdict
@@ -137,99 +173,6 @@ class Request(Exchange[Any]):
     def read_error(self, error: Exception) -> Outcome:
         """An error from after the connection was made: a raise_for_status hook's, or a broken exchange."""
         return outcome.classify(error)
-
-
-class BlockingRequest(Request):
-    """Its adapter cuts each wait on the socket to the time left."""
-
-    in_flight: bool
-
-    def watch_body(self, response: Any) -> None:
-        """If the body is still to come, arrange to call what `body_pending` returns when it ends."""
-        raise NotImplementedError
-
-    def send(self, attempt: Attempt) -> Any:
-        self.attempt, self.hops, self.in_flight = attempt, 0, True
-        self.ends = attempt.started + (attempt.timeout or math.inf)
-        token = _sending.set(self)
-        try:
-            response = self.call()
-        except Exception as error:
-            self._failed(error)
-            raise
-        finally:
-            self.in_flight, self.ends = False, math.inf
-            _sending.reset(token)
-        self.watch_body(response)
-        return response
-
-
-class AsyncRequest(Request):
-    """The dependency's one timer cancels it, which is cheaper than a timer for each wait on the socket."""
-
-    call: Callable[[], Awaitable[Any]]
-
-    in_hop = False
-    _lookup: Lookup | None = None
-
-    def timeout_error(self) -> Exception:
-        """The library's own."""
-        raise NotImplementedError
-
-    def watch_body(self, response: Any, timer: Watch | None) -> bool | None:
-        """As a blocking request's. True if it has taken over the timer, and will stop it."""
-        raise NotImplementedError
-
-    async def send(self, attempt: Attempt) -> Any:
-        self.attempt, self.hops = attempt, 0
-        gate, timer = attempt.gate, None
-        self.ends = attempt.started + (attempt.timeout or math.inf)
-        if attempt.timeout:
-            timer = gate.watchdogs.watch(gate.timeout or self.default_timeout, attempt.started)
-        token = _sending.set(self)
-        try:
-            response = await self.call()
-        except BaseException:
-            self._raise_ending(timer)
-        finally:
-            self.ends = math.inf
-            _sending.reset(token)
-        if not self.watch_body(response, timer) and timer is not None:
-            timer.__exit__(None, None, None)
-        return response
-
-    def _raise_ending(self, timer: Watch | None) -> NoReturn:
-        """Raise the error being handled, or the library's timeout if it is the timer's cancellation."""
-        try:
-            try:
-                with timer or nullcontext():
-                    raise
-            except CallTimeoutError as error:
-                if error.dependency != self.attempt.gate.name:  # From a hook's own guarded call.
-                    raise
-                raise self.timeout_error() from None
-        except Exception as error:
-            self._failed(error)
-            raise
-
-    async def look_up(
-        self, host: str, seconds: float, ask: Callable[[], Awaitable[Any]], *, leave: bool
-    ) -> Any:
-        """From inside a connection pool. To `leave` it may raise SlowLookup, for the hop to catch."""
-        earlier = self._lookup
-        if earlier is not None and earlier.host == host:
-            return await earlier.answer()
-        lookup = Lookup(host, inner_limit(min(seconds, self.time_left()), self.attempt.cut), ask)
-        return await (lookup.answer_soon() if leave and earlier is None else lookup.answer())
-
-    async def hop_after(self, lookup: Lookup, hop: Callable[[], Awaitable[Any]]) -> Any:
-        """Go back into the pool once a slow lookup has ended. Nothing was sent, so it is the same hop."""
-        await lookup.wait()
-        self._lookup = lookup
-        try:
-            return await hop()
-        finally:
-            self._lookup = None
 
 
 def inner_limit(seconds: float, cut: bool) -> float:

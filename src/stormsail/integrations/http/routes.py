@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from stormsail.errors import SettingError
@@ -46,7 +46,7 @@ class Routes:
         urls = (base_url if own_service is True else own_service) or ()
         several = isinstance(urls, Iterable) and not isinstance(urls, str)
         self.own = frozenset(map(_parse, urls)) if several else frozenset([_parse(urls)])
-        self.dependency = dependency
+        self.per_host: Any = dependency if isinstance(dependency, PerKey) else None
         self.only = dependency if isinstance(dependency, Dependency) else None
 
 
