@@ -11,7 +11,7 @@ from pathlib import Path
 
 from examples.common import processes
 from tests.servers import ServerMissingError, run_postgres
-from tests.torture.checker import check
+from tests.torture.checker import check, current_requests
 from tests.torture.trial import Settings, run_trial
 
 STORES = ("postgresql", "sqlite")
@@ -44,7 +44,9 @@ def report(evidence, strikes):
         missed += [fault] * (not any(landed))
     answers = ", ".join(f"{count:,} {told}" for told, count in Counter(evidence.told.values()).most_common())
     repeats = len(evidence.journal) - len({request[:3] for request in evidence.journal})
-    print(f"\n  Answers: {answers}\n  Requests: {len(evidence.journal):,}, of which {repeats:,} repeats\n")
+    late = len(evidence.journal) - len(current_requests(evidence.journal))
+    print(f"\n  Answers: {answers}")
+    print(f"  Requests: {len(evidence.journal):,}; {repeats:,} repeats; {late:,} after their retry or undo\n")
     findings = check(evidence) | {"Every kind of fault landed": missed}
     for rule, faults in findings.items():
         print(f"  FAIL  {rule}: {len(faults):,}" if faults else f"  ok    {rule}")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from examples.trips.model import REFUSALS
+
 
 class Request(NamedTuple):
     run: str
@@ -18,9 +20,12 @@ class Request(NamedTuple):
     attempt: int
     key: str
     worker: str
+    status: int  # The service's answer.
+    reply_lost: bool  # The worker got a 502 in its place.
 
     def __str__(self):
-        return f"{self.run} {'undo ' * self.undoing}{self.step}, attempt {self.attempt}, by {self.worker}"
+        action = f"{'undo ' * self.undoing}{self.step}"
+        return f"{self.run} {action}, attempt {self.attempt}, by {self.worker} ({self.status})"
 
 
 @dataclass
@@ -51,13 +56,13 @@ def read_store(url):
 
 def check(evidence):
     """Each rule, with what breaks it."""
-    current = _current(evidence.journal)
+    current = current_requests(evidence.journal)
     return {
         "No run lost": list(_lost(evidence)),
         "No customer misled": list(_misled(evidence)),
         "Each trip as its runs left it": list(_wrong_states(evidence)),
         **evidence.audit,
-        "No undo missed": list(_missed_undos(evidence, current)),
+        "No undo missed": list(_missed_undos(evidence)),
         "No recorded step run again": list(_run_again(evidence.journal, current)),
         "One key for each step": list(_wrong_keys(evidence.journal)),
         "No lock held by two": list(_overlaps(evidence.orders, current)),
@@ -66,7 +71,7 @@ def check(evidence):
     }
 
 
-def _current(journal):
+def current_requests(journal):
     """Without the requests that a newer attempt, or their own undo, overtook. Those may come at any time."""
     newest, kept = Counter(), []
     for request in journal:
@@ -91,19 +96,27 @@ def _lost(evidence):
             yield f"{order.id} is {status}"
 
 
-# What a run may be undone for. Any other error means that a fault of the store or of a worker failed it.
-_REASONS = {
-    *("DeclinedError", "SoldOutError", "NotRefundableError", "NotFoundError", "ConflictError"),
-    *("LockedError", "RunCancelledError", "HTTPStatusError", "CallTimeoutError"),
-}
+def _grounds(order, requests):
+    """The errors that the run had cause to end with. A fault of the store or of a worker is no cause."""
+    grounds = {"RunCancelledError"} if order.withdrawn else set()
+    if not requests:
+        return grounds | {"LockedError"}
+    for request in requests:
+        if request.reply_lost:
+            grounds |= {"HTTPStatusError", "CallTimeoutError"}
+        if request.status in REFUSALS and not request.undoing and request.step != "open_trip":
+            grounds.add(REFUSALS[request.status].__name__)
+    return grounds
 
 
 def _misled(evidence):
+    requests = _by(lambda request: request.run, evidence.journal)
     for order in evidence.orders:
         told, status = evidence.told.get(order.id, "nothing"), evidence.statuses.get(order.id)
-        expected = "completed" if told == "ok" else "undone" if told in _REASONS else "neither"
-        if status != expected:
+        if status != ("completed" if told == "ok" else "undone"):
             yield f"{order.id} is {status}, and its customer was told {told}"
+        elif told != "ok" and told not in _grounds(order, requests[order.id]):
+            yield f"{order.id} was undone for {told}, which no service gave it cause for"
         elif order.id in evidence.cancelled and status != "undone":
             yield f"{order.id} is {status}, though its customer had stopped it"
 
@@ -117,20 +130,20 @@ def _wrong_states(evidence):
             yield f"{trip} is {state}, after {creates} creates and {cancels} cancels completed"
 
 
-_UNDOABLE = ("open_trip", "book_seat", "charge", "mark_cancelled")
+_UNDOABLE = ("open_trip", "book_seat", "charge", "mark_cancelled")  # In the order of their sagas.
 
 
-def _missed_undos(evidence, current):
-    """The last step of an undone run may have been refused. The audit finds it if it had an effect."""
-    for run, requests in _by(lambda request: request.run, current).items():
-        steps = list(dict.fromkeys(request.step for request in requests if not request.undoing))
+def _missed_undos(evidence):
+    """An undone run takes back, newest first, each step that a service ever said yes to."""
+    for run, requests in _by(lambda request: request.run, evidence.journal).items():
+        done = {request.step for request in requests if not request.undoing and request.status == 200}
         undos = list(dict.fromkeys(request.step for request in requests if request.undoing))
-        due = [step for step in reversed(steps[:-1]) if step in _UNDOABLE]
+        due = [step for step in reversed(_UNDOABLE) if step in done]
         status = evidence.statuses.get(run)
         if (status == "completed" and undos) or (
-            status == "undone" and undos[len(undos) - len(due) :] != due
+            status == "undone" and [s for s in undos if s in done] != due
         ):
-            yield f"{run} is {status}, with the steps {steps} and the undos {undos}"
+            yield f"{run} is {status}, with the steps {sorted(done)} and the undos {undos}"
 
 
 def _run_again(journal, current):

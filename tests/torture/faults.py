@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import functools
 import os
-import random
 import signal
 import sqlite3
 from typing import NamedTuple
@@ -22,10 +22,9 @@ class Strike(NamedTuple):
 
 
 class Faults:
-    def __init__(self, settings, fleet, store, server):
+    def __init__(self, fleet, lease, store, server):
         self._fleet = fleet
-        self._lease = settings.lease
-        self._dice = random.Random(settings.seed)
+        self._lease = lease
         self._file = None if server else store.removeprefix("sqlite:///")
         self._server = server
         self._struck = []
@@ -61,16 +60,16 @@ class Faults:
         self._struck.append((fault, landed is not False and bool(runs), runs, victim))
 
     async def _aim(self):
-        """A worker with steps in flight. Should the work run out first, the strike counts as a miss."""
-        least = self._dice.randint(2, 6)
-        try:
-            async with asyncio.timeout(self._lease * _LONGEST_ABSENCE):
-                busy = await until(
-                    lambda: [each for each in self._fleet.healthy() if len(each.steps_in_flight) >= least]
-                )
-        except TimeoutError:
-            return await self._fleet.pick()
-        return self._dice.choice(busy)
+        """The busiest worker. Should the work run out first, the strike counts as a miss."""
+        for steps, patience in ((8, 0.2), (1, self._lease * _LONGEST_ABSENCE)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    return await until(functools.partial(self._busiest, steps))
+        return await self._fleet.pick()
+
+    def _busiest(self, least):
+        busy = [worker for worker in self._fleet.healthy() if len(worker.steps_in_flight) >= least]
+        return max(busy, key=lambda worker: len(worker.steps_in_flight), default=None)
 
     def strikes(self):
         return [

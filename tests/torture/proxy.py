@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from tests.servers import HOST
 
-_STEP_RECORD = b"succeeded"  # Only a write of a run's log sends this to the server.
+_LOG_RECORD = rb"\"event\""  # Only a write to a run's log sends this to the server.
 _TRANSACTION_ENDED = b"Z\0\0\0\5I"  # The protocol's "ready for a query, and idle".
 _LATE_SECONDS = 0.3
 
@@ -45,7 +45,7 @@ class Proxy:
             self._flowing.set()
 
     async def cut_commit(self, how):
-        """Returns once a commit of a step's result has been "lost", made "late" or left "unanswered"."""
+        """Returns once a commit to a run's log has been "lost", made "late" or left "unanswered"."""
         self._armed = how, asyncio.Event()
         try:
             await self._armed[1].wait()
@@ -77,7 +77,7 @@ class Proxy:
         with contextlib.closing(server):
             while request := await from_client.read(1 << 20):
                 await self._flowing.wait()
-                if _STEP_RECORD in request:
+                if _LOG_RECORD in request:
                     writing.set()
                     if self._strikes("lost"):
                         return

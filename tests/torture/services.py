@@ -23,11 +23,14 @@ class Services:
         dice = random.Random(f"{self._seed} {run} {step} {undoing} {attempt}")
         # Such a charge is taken and never confirmed, so it has to be undone with no result to go by.
         never_confirmed = (step, undoing) == ("charge", False) and self._one_in(100, run)
-        await asyncio.sleep(dice.uniform(0.5, 2) if dice.random() < 0.002 else dice.uniform(0, 0.02))
-        self.journal.append(Request(run, step, undoing, attempt, headers["Stormsail-Key"], worker))
-        reply = await self._call(url, headers, body)
+        await asyncio.sleep(dice.uniform(1, 2) if dice.random() < 0.002 else dice.uniform(0, 0.02))
+        status, reply = await self._call(url, headers, body)
+        lost = never_confirmed or dice.random() < 0.005
+        self.journal.append(
+            Request(run, step, undoing, attempt, headers["Stormsail-Key"], worker, status, lost)
+        )
         await asyncio.sleep(dice.uniform(0, 0.02))
-        return (502, "") if never_confirmed or dice.random() < 0.005 else reply
+        return (502, "") if lost else (status, reply)
 
     def _one_in(self, count, run):
         return random.Random(f"{self._seed} {run}").randrange(count) == 0

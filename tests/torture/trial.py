@@ -40,7 +40,7 @@ async def run_trial(settings, folder, store, server=None):
         stock(books, orders)
         async with asyncio.TaskGroup() as tasks:
             fleet = Fleet(settings, store, services, folder, tasks)
-            faults = Faults(settings, fleet, store, server)
+            faults = Faults(fleet, settings.lease, store, server)
             trial = Trial(settings, fleet, faults)
             keepers = [tasks.create_task(fleet.keep_one_alive()) for _ in range(settings.workers)]
             with contextlib.suppress(TimeoutError):
@@ -76,7 +76,7 @@ class Trial:
         """The fault that is due at each of some orders. They are evenly spread, and none is near the end."""
         faults = list(self._settings.only or self._faults.menu) * self._settings.rounds
         self._dice.shuffle(faults)
-        return {size * number // len(faults): fault for number, fault in enumerate(faults)}
+        return {size * (number + 1) // (len(faults) + 1): fault for number, fault in enumerate(faults)}
 
     async def conduct(self, orders, store):
         schedule = self._schedule(len(orders))
@@ -87,6 +87,7 @@ class Trial:
                     if number in schedule:
                         await until(self._faults.may_overlap)
                         group.create_task(self._faults.strike(schedule[number]))
+                        await asyncio.sleep(0)  # So that it is under way before the next is considered.
                     await self._counter.acquire()
                     group.create_task(self._place(order))
             # An error can reach its customer before the undos have ended.

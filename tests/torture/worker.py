@@ -44,6 +44,7 @@ class Line:
 
     async def post(self, url, content, headers):
         step, number = current_step(), next(self._numbers)
+        await asyncio.sleep(number % 20 / 1000)  # A pause that falls here sends it after the run has moved.
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         self.say(number, "request", step.run_id, step.name, step.attempt, url, headers, content.decode())
         status, body = await reply
