@@ -29,13 +29,15 @@ async def _read_change_write(user: str, amount: Decimal, may_overdraw: bool = Fa
 
 
 @steps.payments_step
-async def change_balance(user: str, amount: Decimal) -> None:
+async def change_balance(user: str, amount: Decimal) -> Decimal:
     await _read_change_write(user, amount)
+    return amount
 
 
 @change_balance.undo
-async def change_balance_back(result: None, user: str, amount: Decimal) -> None:
-    await _read_change_write(user, -amount, may_overdraw=True)
+async def change_balance_back(added: Decimal | None, user: str, amount: Decimal) -> None:
+    if added is not None:  # A guess, and wrong if only the reply was lost.
+        await _read_change_write(user, -added, may_overdraw=True)
 
 
 @steps.trips_step

@@ -24,6 +24,7 @@ class StepContext:
         "attempt",
         "began",
         "in_doubt",
+        "key_sent",
         "name",
         "run_id",
         "stragglers",
@@ -51,6 +52,7 @@ class StepContext:
         self.began = False  # Whether the call got past its own guard.
         # Guards set this when a call inside the attempt ends unknown or is cancelled in flight.
         self.in_doubt = False
+        self.key_sent = False  # To one's own service, by `step_headers`.
         # Guards add each timed-out function that is still running, so that an undo can wait for it.
         self.stragglers: list[Future[Any]] = []
         self.uses: dict[str, int] = {}

@@ -72,6 +72,7 @@ def step_headers() -> dict[str, str]:
     caller = current_caller()
     if caller is None or caller.step is None:
         return {}
+    caller.step.key_sent = True
     return {KEY_HEADER: caller.key, UNDO_HEADER: str(int(caller.undoing)), ATTEMPT_HEADER: caller.attempt}
 
 

@@ -158,4 +158,7 @@ class Attempt:
             return False
         if self.rejected:
             return via is not None and not self.context.began
-        return isinstance(self.error, (RefusedError, NotSentError, *(via.refusals if via else ())))
+        if isinstance(self.error, (RefusedError, *(via.refusals if via else ()))):
+            # A service refuses one copy of one request. Only the undo bars a later copy.
+            return not self.context.key_sent
+        return isinstance(self.error, NotSentError)

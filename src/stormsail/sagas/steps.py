@@ -99,8 +99,9 @@ def _own_context(name: str, undoing: bool) -> Iterator[None]:
         yield
     finally:
         step_attempt.reset(token)
-        if outer is not None and inner.in_doubt:
-            outer.in_doubt = True
+        if outer is not None:
+            outer.in_doubt |= inner.in_doubt
+            outer.key_sent |= inner.key_sent
 
 
 class Step(Generic[P, R]):

@@ -185,7 +185,7 @@ async def test_a_step_that_claims_a_refusal_is_undone_if_its_request_ended_unkno
     guarded, server, tmp_path, answer, undone
 ):
     payments = Dependency("payments", bulkhead=Bulkhead(1))
-    client = guarded(payments, own_service=server.url)
+    client = guarded(payments)
 
     @step(via=payments)
     async def charge() -> None:
@@ -205,8 +205,7 @@ async def test_a_step_that_claims_a_refusal_is_undone_if_its_request_ended_unkno
     async with Engine(f"sqlite:///{tmp_path}/runs.db", sagas=[pay]) as engine:
         with pytest.raises(RefusedError):
             await engine.run(pay())
-    assert [seen.headers["Stormsail-Undo"] for seen in server.seen] == ["0"] + ["1"] * undone
-    assert len({seen.headers["Stormsail-Key"] for seen in server.seen}) == 1
+    assert len(server.seen) == 1 + undone
 
 
 async def test_a_function_may_declare_that_an_answered_request_had_no_effect(guarded, server, outcomes):
