@@ -20,6 +20,8 @@ def _load(target: str, example: str) -> tuple[ModuleType, object]:
         raise InputError(f"{target!r} is not module:name, such as {example}; leave out any folder and .py")
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    if os.environ.get("DJANGO_SETTINGS_MODULE"):
+        importlib.import_module("django").setup()  # No module can import a model until then.
     try:
         module = importlib.import_module(path)
     except ModuleNotFoundError as error:

@@ -17,6 +17,7 @@ _stormsail = click.Group(
     epilog=_EPILOG,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+click.version_option(package_name="stormsail", message="%(prog)s %(version)s")(_stormsail)
 
 
 def _exit_code(error: StormsailError) -> int:
