@@ -54,6 +54,7 @@ def test_preloaded_workers_do_the_work_and_share_their_guards(site):
     until(lambda: state(site, 1) == "paid")
     assert site.provider.requests.empty()
 
+    until(lambda: "payments" in site.run("stormsail dependencies"))
     site.run("stormsail force-open payments")
     orders = iter(range(2, 10_000))
     until(lambda: site.browser.put(f"/orders/{next(orders)}").status_code == 503)
