@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from stormsail import RunConflictError, RunStuckError, publish, receive, saga, step
-from tests.sagas.support import quiet
+from tests.sagas.support import DeclinedError, quiet
 
 
 def version(name, *steps):
@@ -80,9 +80,6 @@ async def test_a_run_can_move_back_and_forth_across_edits_that_are_safe_in_place
     async def reserve() -> str:
         return "new"
 
-    @reserve.undo
-    async def release(result): ...
-
     old, new = version("trip", *[book] * 4), version("trip", *[reserve] * 4)
     await take_turns(open_engine, old, new, old)
     assert await finish((await open_engine(new)).get("t"), 2) == ["old", "new", "old", "new"]
@@ -114,3 +111,31 @@ async def test_an_addition_is_stuck_on_an_old_worker_until_a_new_one_resumes_it(
     run = (await open_engine(new)).get("t")
     assert await run.resume()
     assert await run.result() == ["old", "new"]
+
+
+async def test_a_new_undo_makes_a_run_stuck_whose_undoing_has_gone_past_it(open_engine, journal):
+    a, b = journal.step("a", undo=[asyncio.Event()]), journal.step("b")
+
+    @step(name="c")
+    async def without_undo(tag: str = "") -> str:
+        return "C"
+
+    def failing_after(last):
+        @saga(name="trip")
+        async def trip() -> None:
+            for one in (a, b, last):
+                await one()
+            raise DeclinedError
+
+        return trip
+
+    engine = await open_engine(old := failing_after(without_undo))
+    await engine.start(old(), id="t")
+    await journal.began["undo a A"].wait()
+    await engine.close()
+    engine = await open_engine(failing_after(journal.step("c")))
+    assert await engine.get("t").wait() == "stuck"
+    await engine.close()
+    run = (await open_engine(old)).get("t")
+    assert await run.resume()
+    assert await run.wait() == "undone"
