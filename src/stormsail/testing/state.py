@@ -10,36 +10,47 @@ from stormsail.degradation import features, stale
 from stormsail.guards import dependencies
 
 
+class Arrangement:
+    """The settings, feature switches, outages and faults of this moment, to come back to."""
+
+    def __init__(self) -> None:
+        self._found = WeakKeyDictionary(
+            {each: (each.settings, each.snapshot(), each._interceptor) for each in dependencies()}
+        )
+        self._switched_off = features.switched_off()
+
+    def reset_guards(self) -> None:
+        """Forget all that breakers, limits and stale answers have learnt. Outages and faults stay."""
+        for dependency in dependencies():
+            dependency.reset()
+            if dependency in self._found:
+                _, snapshot, interceptor = self._found[dependency]
+                if interceptor is not None:
+                    dependency.intercept(interceptor)
+                if snapshot.forced:
+                    dependency.force_open(snapshot.cause or "forced open")
+        stale.reset()
+
+    def restore(self) -> None:
+        self.reset_guards()
+        for dependency, (settings, _, _) in self._found.items():
+            if dependency.settings is not settings:
+                dependency.configure(**settings.options())
+        if features.switched_off() != self._switched_off:
+            features.reset()
+            for name in self._switched_off:
+                features.switch(name, False)
+
+
 @contextlib.contextmanager
 def fresh_guards() -> Iterator[None]:
     """Breakers, limits and stale answers start empty, and are emptied afterwards.
 
     Settings, feature switches, outages and faults are put back as the block found them.
     """
-    found = WeakKeyDictionary(
-        {each: (each.settings, each.snapshot(), each._interceptor) for each in dependencies()}
-    )
-    switched_off = features.switched_off()
-
-    def restore() -> None:
-        for dependency in dependencies():
-            dependency.reset()
-            if dependency in found:
-                settings, snapshot, interceptor = found[dependency]
-                if dependency.settings is not settings:
-                    dependency.configure(**settings.options())
-                if interceptor is not None:
-                    dependency.intercept(interceptor)
-                if snapshot.forced:
-                    dependency.force_open(snapshot.cause or "forced open")
-        stale.reset()
-        if features.switched_off() != switched_off:
-            features.reset()
-            for name in switched_off:
-                features.switch(name, False)
-
-    restore()
+    arrangement = Arrangement()
+    arrangement.restore()
     try:
         yield
     finally:
-        restore()
+        arrangement.restore()

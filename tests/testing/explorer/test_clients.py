@@ -121,6 +121,45 @@ async def test_redis_commands_are_switched(redis_url, safe, is_async):
 
 
 @safely
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_redis_pipeline_is_switched_as_one_call(redis_url, safe, is_async):
+    def write(pipeline, seen):
+        pipeline.incr("count") if safe else pipeline.set("count", int(seen) + 1)
+        return pipeline.expire("count", 600).execute()
+
+    def count() -> None:
+        write(client.pipeline(), client.get("count"))
+
+    async def count_async() -> None:
+        await write(async_client.pipeline(), await async_client.get("count"))
+
+    with redis.Redis.from_url(redis_url) as client:
+        async with redis.asyncio.Redis.from_url(redis_url) as async_client:
+            counter = lambda: client.set("count", 0), lambda: client.get("count")
+            await check(safe, count_async if is_async else count, *counter)
+
+
+async def test_a_redis_transaction_that_watches_is_switched_before_each_read(redis_url):
+    def change(pipeline):
+        seen = int(pipeline.get("count"))
+        pipeline.multi()
+        pipeline.set("count", seen + 1)
+
+    @task
+    def count() -> None:
+        client.transaction(change, "count")
+
+    def scenario():
+        client.set("count", 0)
+        return Scenario([count(), count()], lambda: client.get("count"))
+
+    with redis.Redis.from_url(redis_url) as client:
+        report = await explore(scenario)
+    assert report.complete
+    assert report.schedules >= 20  # Of three calls each, and more for those that try again.
+
+
+@safely
 @pytest.mark.parametrize("through", ["aiosqlite", "sqlalchemy"])
 async def test_async_sqlite_statements_are_switched(tmp_path, safe, through):
     path = tmp_path / "count.db"

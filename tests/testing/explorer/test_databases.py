@@ -143,6 +143,51 @@ async def test_a_lost_update_on_postgres_is_found(postgres, shape):
     await assert_lost_update(shape, *postgres.change())
 
 
+@pytest.mark.parametrize("ending", ["commit", "transaction", "async commit", "async transaction"])
+async def test_a_check_that_misses_an_uncommitted_row_is_found(postgres, postgres_url, ending):
+    claim = "INSERT INTO accounts SELECT {0}, {0}, 0 WHERE NOT EXISTS (SELECT FROM accounts)"
+
+    def block(db):
+        return db.transaction() if "transaction" in ending else contextlib.nullcontext()
+
+    def change(amount):
+        with psycopg.connect(postgres_url) as db, block(db):
+            db.execute(claim.format(amount))
+
+    async def change_async(amount):
+        async with await psycopg.AsyncConnection.connect(postgres_url) as db, block(db):
+            await db.execute(claim.format(amount))
+
+    def total():
+        with postgres.transaction() as db:
+            return db.execute("SELECT sum(balance) FROM accounts").fetchone()[0]
+
+    shape = ("async driver", change_async) if "async" in ending else ("def", change)
+    with pytest.raises(AnomalyError) as found:
+        await race(*shape, lambda: postgres.run("DELETE FROM accounts"), total)
+    assert found.value.state == 3
+
+
+async def test_a_step_is_still_switched_between_two_transactions(postgres):
+    def change(amount):
+        with postgres.transaction() as db:
+            (seen,) = db.execute("UPDATE accounts SET version = 1 RETURNING balance").fetchone()
+            db.commit()
+            db.execute(f"UPDATE accounts SET balance = {seen + amount}")
+
+    await assert_lost_update("def", change, postgres.reset, postgres.balance)
+
+
+async def test_a_crash_before_a_commit_leaves_no_transaction_open(postgres):
+    deposit = as_task("def", lambda amount: postgres.run(f"UPDATE accounts SET balance = {amount}"))
+
+    def scenario():
+        postgres.run("SET lock_timeout = '5s'; UPDATE accounts SET balance = 0")
+        return Scenario([deposit(1)], postgres.balance)
+
+    assert (await explore(scenario, faults=1)).complete
+
+
 @pytest.mark.parametrize("shape", ["def", "async def"])
 async def test_a_step_that_waits_for_a_row_lock_does_not_hang_the_search(postgres, shape):
     report = await race(shape, *postgres.change(lock="FOR UPDATE"))

@@ -198,6 +198,19 @@ async def test_a_resolved_deadlock_is_no_anomaly():
     assert {"a", "b", "ab", "ba"} <= set(orders)
 
 
+async def test_a_search_that_held_a_timer_back_is_not_complete():
+    @saga
+    async def dozing(naps: int) -> None:
+        for _ in range(naps):
+            await sleep(60)
+        await note("b")
+
+    for naps in (3, 4):
+        orders = []
+        report = await explore(recording(lambda naps=naps: [noting("a", 2), dozing(naps)], orders))
+        assert report.complete == ("aba" in orders) == (naps == 3)
+
+
 async def test_a_loop_without_end_is_an_anomaly():
     @saga
     async def poll() -> None:

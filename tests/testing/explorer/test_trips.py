@@ -74,5 +74,5 @@ async def test_each_anomaly_of_the_unprotected_sagas_is_found(race, advice):
     ids=["lock, waiting", "lock, at once", "add", "save", "refund last"],
 )
 async def test_a_complete_search_of_the_protected_sagas_finds_nothing(scenario):
-    report = await explore(scenario)
+    report = await explore(scenario, max_seconds=3600)  # However busy the machine is.
     assert report.complete

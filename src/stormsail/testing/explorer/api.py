@@ -122,7 +122,7 @@ class _Search:
                     await self._confirm(ending)
                 return await shrink(ending, self._play)
             frontier.extend(branch, ending)
-            whole = whole and not ending.cut_short
+            whole = whole and not (ending.cut_short or ending.timer_withheld)
         self.complete = whole and not frontier
         return None
 

@@ -99,6 +99,12 @@ def _redis(strand: Strand, client: Any, command: str, *args: Any, **kwargs: Any)
         yield
 
 
+def _redis_pipeline(
+    strand: Strand, pipeline: Any, *args: Any, **kwargs: Any
+) -> contextlib.AbstractContextManager[None]:
+    return _redis(strand, pipeline, "pipeline")
+
+
 @contextlib.contextmanager
 def _psycopg(strand: Strand, cursor: Any, query: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
     with postgres.statement(strand, cursor.connection, query), _inside_driver(strand):
@@ -131,7 +137,7 @@ def _atomic_block(strand: Strand, backend: SqlBackend, *args: Any, **kwargs: Any
     try:
         yield
     finally:
-        strand.in_block = outer
+        strand.in_block, strand.fresh = outer, False
         del strand.transactions[block]
 
 
@@ -152,11 +158,21 @@ CALLS: list[tuple[str, str, str, Around]] = [
     ("psycopg", "AsyncCursor", "execute", _psycopg),
     ("psycopg", "AsyncCursor", "executemany", _psycopg),
     ("psycopg", "AsyncConnection", "connect", _connecting),
+    ("psycopg", "Connection", "commit", postgres.ending),
+    ("psycopg", "Connection", "rollback", postgres.ending),
+    ("psycopg", "Transaction", "__exit__", postgres.ending),
+    ("psycopg", "AsyncConnection", "commit", postgres.ending),
+    ("psycopg", "AsyncConnection", "rollback", postgres.ending),
+    ("psycopg", "AsyncTransaction", "__aexit__", postgres.ending),
     ("aiosqlite", "Connection", "_execute", _aiosqlite),
     ("aiosqlite", "Connection", "_connect", _connecting),
     ("aiosqlite", "Connection", "close", _connecting),
     ("redis", "Redis", "execute_command", _redis),
     ("redis.asyncio", "Redis", "execute_command", _redis),
+    ("redis.client", "Pipeline", "execute", _redis_pipeline),
+    ("redis.client", "Pipeline", "immediate_execute_command", _redis),
+    ("redis.asyncio.client", "Pipeline", "execute", _redis_pipeline),
+    ("redis.asyncio.client", "Pipeline", "immediate_execute_command", _redis),
     ("httpx", "Client", "send", _http),
     ("httpx", "AsyncClient", "send", _http),
     ("httpx2", "Client", "send", _http),

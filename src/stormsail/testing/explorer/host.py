@@ -124,7 +124,7 @@ class Host:
 
     async def crash(self) -> None:
         await self.stop()
-        self._rig.guards.reset()
+        self._rig.arrangement.reset_guards()
         await self.open()
         for run in list(self._ending.runs.values()):
             if not (run.stored or run.ended):

@@ -86,6 +86,7 @@ class Ending:
     observed: bool = False
     problem: tuple[Kind, str] | None = None
     cut_short: bool = False  # It grew so long that its later moves were not varied.
+    timer_withheld: bool = False  # A timer could have gone off early, but too many already had.
 
     @property
     def schedule(self) -> tuple[int, ...]:

@@ -19,7 +19,9 @@ _probes: dict[str, Any] = {}
 @contextlib.contextmanager
 def statement(strand: Strand, connection: Any, query: Any) -> Iterator[None]:
     text = query if isinstance(query, str) else ""
-    if not (strand.in_block and _is_stormsails(strand)):
+    applications = not (strand.in_block and _is_stormsails(strand))
+    if applications:
+        strand.has_written |= not _PLAIN_READ.match(text)
         strand.before_call(" ".join(["PostgreSQL", *text.upper().split(maxsplit=1)[:1]]))
     info = connection.info
     if strand.on_loop and isinstance(connection, sys.modules["psycopg"].Connection):
@@ -34,8 +36,18 @@ def statement(strand: Strand, connection: Any, query: Any) -> Iterator[None]:
         yield
     finally:
         strand.waits_for_lock = None
-    if strand.was_blocked:  # The step that let go of the lock is still running.
+    # Others can run before it commits. The pause is here, where a crash still meets the step's rollback.
+    uncommitted = applications and strand.has_written and info.transaction_status.name == "INTRANS"
+    if uncommitted or strand.was_blocked:  # If so, the step that let go of the lock is still running.
         strand.offer_switch("")
+
+
+@contextlib.contextmanager
+def ending(strand: Strand, *args: Any) -> Iterator[None]:
+    """The pause after a transaction's last statement was for its end, so the next call needs its own."""
+    if strand.has_written and strand.fresh:
+        strand.before_call("PostgreSQL end of transaction")
+    yield
 
 
 def _is_stormsails(strand: Strand) -> bool:

@@ -8,9 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from stormsail import clock
-from stormsail.degradation import stale
 from stormsail.errors import UsageError
-from stormsail.guards import registry
 from stormsail.sagas.catalog import Catalog
 from stormsail.sagas.definitions import Call, Saga
 from stormsail.sagas.worker import Worker
@@ -22,6 +20,7 @@ from stormsail.testing.explorer.clocks import EngineClock, GuardClock
 from stormsail.testing.explorer.patches import Patches
 from stormsail.testing.explorer.scenario import ScenarioFunction
 from stormsail.testing.explorer.stage import HUNG_SECONDS, Stage
+from stormsail.testing.state import Arrangement
 
 _CONCURRENCY = 1000
 _LEASE_SECONDS = 3600
@@ -76,33 +75,13 @@ class OpenCatalog(Catalog):
         return super().new_run(call, now, run_id, deadline)
 
 
-class _Guards:
-    """Forgets all that guards have learnt. An outage or an injected fault around the search stays."""
-
-    def __init__(self) -> None:
-        self._arranged = {}
-        for dependency in registry.dependencies():
-            snapshot, interceptor = dependency.snapshot(), dependency.intercept(None)
-            self._arranged[dependency] = snapshot.cause if snapshot.forced else None, interceptor
-
-    def reset(self) -> None:
-        for dependency in registry.dependencies():
-            dependency.reset()
-            outage, interceptor = self._arranged.get(dependency, (None, None))
-            if outage is not None:
-                dependency.force_open(outage)
-            if interceptor is not None:
-                dependency.intercept(interceptor)
-        stale.reset()
-
-
 class Rig:
     def __init__(self, scenario: ScenarioFunction, max_moves: int) -> None:
         self.scenario = scenario
         self.max_moves = max_moves
         self.stage = Stage(drivers.profile)
         self.clock = EngineClock()
-        self.guards = _Guards()
+        self.arrangement = Arrangement()
         self.database = _LastingDatabase()
         self.patches = Patches(self.stage.loop)
         self.spawned: dict[str, Saga[..., Any]] = {}
@@ -122,14 +101,14 @@ class Rig:
                 await rig.stop_worker()
 
     def close(self) -> None:
-        self.guards.reset()
+        self.arrangement.reset_guards()
         self.database.discard()
 
     def reset(self) -> None:
         self.database.wipe()
         self.clock.rewind()
         self.stage.clock.rewind()
-        self.guards.reset()
+        self.arrangement.reset_guards()
 
     async def worker(self) -> Worker:
         """The same one for as long as schedules end cleanly, since opening costs as much as a schedule."""

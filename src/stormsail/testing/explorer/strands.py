@@ -64,6 +64,7 @@ class Strand:
         self.transactions: dict[Any, Callable[[], bool]] = {}  # Each says whether it is open.
         self.waits_for_lock: Callable[[], bool] | None = None  # Asks its database.
         self.was_blocked = False
+        self.has_written = False  # To PostgreSQL, by a statement of the application's.
         self._doomed = False
         if parent is not None:
             parent.offspring += 1

@@ -180,6 +180,8 @@ class Trial:
             guard_timer = working and self._stage.clock.next_timer() is not None
             if self._early_timers if moves else not guard_timer:
                 moves[_TIME] = None
+            elif moves:
+                self._ending.timer_withheld = True
         if self._faults or (self._current is not None and self._current.cut_off):
             moves |= self._faulty_moves(found)
         return moves
