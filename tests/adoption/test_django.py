@@ -65,3 +65,23 @@ def test_preloaded_workers_do_the_work_and_share_their_guards(site):
 def test_the_pages_own_test_passes(site):
     assert "1 passed" in site.run("python -m pytest")
     assert not (site.folder / "shop.db").exists()
+
+
+STARTING = """
+import django, pytest
+django.setup()
+from django.db import transaction
+from shop.sagas import engine, place_order
+from stormsail import UsageError
+
+with transaction.atomic():
+    for write in (engine.start, engine.run):
+        with pytest.raises(UsageError, match="on_commit"):
+            write(place_order("1", 650))
+    transaction.on_commit(lambda: print(engine.prune(older_than=60)))
+"""
+
+
+def test_a_write_that_would_wait_for_its_own_transaction_is_refused(site):
+    (site.folder / "starting.py").write_text(STARTING)
+    assert site.run("python starting.py") == "0\n"

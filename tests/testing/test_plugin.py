@@ -3,6 +3,8 @@ import sys
 
 import pytest
 
+from stormsail.fleet import Operator
+
 pytest_plugins = ["pytester"]
 
 APP = """
@@ -189,3 +191,23 @@ def test_what_no_test_exercised_is_listed(run, options, status):
     ]
     result.stdout.fnmatch_lines([*listed, "feature search", "undo refund (shop.py:25)"], consecutive=True)
     assert result.ret == status
+
+
+@pytest.mark.parametrize("joins", ["in conftest", "in the test", "by choice"])
+def test_an_outage_reaches_a_real_fleet_only_by_choice(run, pytester, joins):
+    joining = "from shop import *; from stormsail.fleet import share; share('sqlite:///live.db')"
+    subprocess.run([sys.executable, "-c", joining], check=True)
+    if joins == "in conftest":
+        pytester.makeconftest(joining)
+    tests = """
+        from stormsail import Dependency
+        from stormsail.fleet import share
+        from stormsail.testing import outage
+
+        def test_outage():
+            with outage(Dependency("bank")), share("sqlite:///live.db"):
+                pass
+    """
+    run(tests, *["-o", "share_guards=true"] * (joins == "by choice")).assert_outcomes(passed=1)
+    with Operator("sqlite:///live.db") as operator:
+        assert bool(operator.actions()) == (joins == "by choice")

@@ -9,7 +9,7 @@ from typing import Any, Generic, Self, TypeVar, Unpack, overload
 
 from stormsail import sagas
 from stormsail.blocking.host import Host
-from stormsail.connections import adapt
+from stormsail.connections import adapt, django_holds
 from stormsail.errors import UsageError
 from stormsail.sagas import Call, HistoryEntry
 from stormsail.sagas.definitions import as_call
@@ -57,13 +57,22 @@ class Engine:
     def _call(self, start: Callable[[sagas.Engine], Coroutine[Any, Any, V]]) -> V:
         return self._hosted().call(start)
 
+    def _write(self, start: Callable[[sagas.Engine], Coroutine[Any, Any, V]]) -> V:
+        file = getattr(self.template._database, "path", None)
+        if file is not None and django_holds(file):
+            raise UsageError(
+                f"SQLite has one writer, so the engine would wait for ever for this transaction on {file}; "
+                "use engine.enqueue(..., connection=connection), or make this call in transaction.on_commit"
+            )
+        return self._call(start)
+
     def start(self, call: Call[T], *, id: str | None = None, deadline: Duration | None = None) -> Run[T]:
         as_call(call)
-        return Run(self, self._call(lambda engine: engine.start(call, id=id, deadline=deadline)).id)
+        return Run(self, self._write(lambda engine: engine.start(call, id=id, deadline=deadline)).id)
 
     def run(self, call: Call[T], *, id: str | None = None, deadline: Duration | None = None) -> T:
         as_call(call)
-        return self._call(lambda engine: engine.run(call, id=id, deadline=deadline))
+        return self._write(lambda engine: engine.run(call, id=id, deadline=deadline))
 
     def enqueue(
         self, call: Call[T], *, connection: object, id: str | None = None, deadline: Duration | None = None
@@ -74,7 +83,7 @@ class Engine:
         return Run(self, self.template.enqueue(call, connection=connection, id=id, deadline=deadline).id)
 
     def prune(self, older_than: Duration) -> int:
-        return self._call(lambda engine: engine.prune(older_than))
+        return self._write(lambda engine: engine.prune(older_than))
 
     def get(self, id: str) -> Run[Any]:
         return Run(self, self.template.get(id).id)
@@ -110,16 +119,16 @@ class Run(Generic[T]):
         return self._call(lambda run: run.history())
 
     def cancel(self) -> bool:
-        return self._call(lambda run: run.cancel())
+        return self._engine._write(lambda engine: engine.get(self.id).cancel())
 
     def resume(self) -> bool:
-        return self._call(lambda run: run.resume())
+        return self._engine._write(lambda engine: engine.get(self.id).resume())
 
     def settle(self, result: object = None) -> bool:
-        return self._call(lambda run: run.settle(result))
+        return self._engine._write(lambda engine: engine.get(self.id).settle(result))
 
     def send(self, name: str, value: object = None, *, id: str | None = None) -> bool:
-        return self._call(lambda run: run.send(name, value, id=id))
+        return self._engine._write(lambda engine: engine.get(self.id).send(name, value, id=id))
 
     @overload
     def published(self, name: str, type: type[V], *, timeout: Duration | None = None) -> V: ...

@@ -84,6 +84,20 @@ class Fleet:
         self._keeper = Keeper(self._site, self._board, self._members, self._sampler)
 
 
+class _NoFleet(Fleet):
+    """What `share` gives under `testing.local_guards`."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return "<no fleet: a test keeps this process's guards local>"
+
+    @property
+    def connected(self) -> bool:
+        return False
+
+
 class _Settings(NamedTuple):
     exclude: frozenset[str]
     bulkheads: bool
@@ -133,6 +147,8 @@ def share(
     )
     if settings.lease < 0.3:
         raise SettingError(f"lease must be at least 0.3 seconds, to leave time to renew it, not {lease!r}")
+    if registry.kept_local:
+        return _NoFleet()
     with _lock:
         if _current is None:
             _current = Fleet(url, settings)

@@ -35,6 +35,7 @@ class Living(Generic[T]):
 living: Living[Dependency] = Living()
 with_fallbacks: Living[Guard] = Living()
 observers: dict[object, Observer] = {}
+kept_local = False  # True under a test, whose outages must not reach a real fleet.
 
 # Hears each new dependency before its first call, to give it settings or shared state.
 created: Channel[Dependency] = Channel()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from stormsail import outcome
-from stormsail.errors import OutcomeUnknownError, UnstorableError
+from stormsail.errors import BulkheadFullError, OutcomeUnknownError, UnstorableError
 from stormsail.guards import Retry
 from stormsail.sagas.attempts import Attempt
 from stormsail.sagas.commands import ACTIONS, Action, StepCall, UndoCall
@@ -18,6 +18,8 @@ _BACKOFF = Retry(delay=0.25, max_delay=300)
 _REJECTION_BACKOFF = Retry(delay=0.05, max_delay=300)
 # Later failures only replace the last one in the run's row, so that its history stays bounded.
 _FAILURES_IN_HISTORY = 5
+# A dead worker's runs move before its shared slots are free, which by default takes ten seconds.
+_PATIENCE_FOR_OWN_SLOT = 15.0
 
 
 class Actions:
@@ -136,7 +138,8 @@ class Actions:
         elif self._deadline is not None and planned >= self._deadline:
             return None
         elif attempt.rejected:
-            limit = wait.since + step.patience
+            full = isinstance(attempt.error, BulkheadFullError) and not attempt.context.began
+            limit = wait.since + max(step.patience, _PATIENCE_FOR_OWN_SLOT if full and wait.in_doubt else 0)
         else:
             return planned if step.retry and wait.attempts < step.retry.attempts else None
         return min(planned, limit) if now + TIME_SLACK < limit and earliest <= limit else None

@@ -9,7 +9,7 @@ import os
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from stormsail import clock, validate
 from stormsail.connections import tidy_django
@@ -22,12 +22,12 @@ from stormsail.sagas.signatures import Signature, stored_name
 
 if TYPE_CHECKING:
     from stormsail.sagas.scopes import Scope
+    from stormsail.sagas.undo_types import UndoDecorator
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
-F = TypeVar("F", bound=Callable[..., Any])
 
 A_DAY = 24 * 3600.0
 
@@ -161,17 +161,17 @@ class Step(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return types.MethodType(self, instance) if instance is not None and self.signature.is_method else self
 
-    @overload
-    def undo(self, function: F, /) -> F: ...
-    @overload
-    def undo(self, /, *, via: Dependency | None) -> Callable[[F], F]: ...
-    def undo(self, function: Any = None, /, **options: Dependency | None) -> Any:
+    @property
+    def undo(self) -> UndoDecorator[R]:
         """The undo gets the step's result, or None if it may not have happened, and then its arguments.
 
         It goes through the step's dependency, unless `via=` names another.
         """
+        return cast("UndoDecorator[R]", self._set_undo)
+
+    def _set_undo(self, function: Any = None, /, **options: Dependency | None) -> Any:
         if function is None:
-            return functools.partial(self.undo, **options)
+            return functools.partial(self._set_undo, **options)
         if options.keys() - {"via"}:
             raise SettingError(f"an undo takes only the option via=, not {', '.join(options)}")
         self._check_undo(function)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from stormsail.testing.rehearsal import rehearse
     from stormsail.testing.sandboxes import drain, sandbox
     from stormsail.testing.skipping import SkippingClock
-    from stormsail.testing.state import fresh_guards
+    from stormsail.testing.state import fresh_guards, local_guards
     from stormsail.testing.unguarded import UnguardedCallError, allow_unguarded, forbid_unguarded
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "failing",
     "forbid_unguarded",
     "fresh_guards",
+    "local_guards",
     "losing_replies",
     "outage",
     "rehearse",
@@ -47,7 +48,7 @@ _HOMES = {
     "rehearsal": ("rehearse",),
     "sandboxes": ("drain", "sandbox"),
     "skipping": ("SkippingClock",),
-    "state": ("fresh_guards",),
+    "state": ("fresh_guards", "local_guards"),
     "unguarded": ("UnguardedCallError", "allow_unguarded", "forbid_unguarded"),
 }
 

@@ -25,12 +25,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini(
         "unguarded_hosts", "hosts that --forbid-unguarded allows, as in localhost:5432", type="args"
     )
+    parser.addini("share_guards", "let stormsail.fleet.share join the fleet that it names", type="bool")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "allow_unguarded(*hosts): this test may call these hosts, or any, outside a guard"
     )
+    if not config.getini("share_guards"):
+        stack = contextlib.ExitStack()
+        stack.enter_context(testing.local_guards())
+        config.add_cleanup(stack.close)
     plugins = config.pluginmanager
     if config.getoption("forbid_unguarded"):
         plugins.register(_UnguardedCheck(config))

@@ -1,13 +1,31 @@
-"""Keeps what one test does to the guards from reaching the next."""
+"""Keeps what one test does to the guards from reaching the next, or a real fleet."""
 
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from weakref import WeakKeyDictionary
 
 from stormsail.degradation import features, stale
-from stormsail.guards import dependencies
+from stormsail.guards import dependencies, registry
+
+
+@contextlib.contextmanager
+def local_guards() -> Iterator[None]:
+    """`share` does nothing inside the block. A fleet that was joined before it is left, for good."""
+    sharing = sys.modules.get("stormsail.fleet.sharing")
+    if sharing is not None and sharing._current is not None:
+        sharing._current.close()
+        # What that fleet's operators had forced or switched is no part of the test.
+        for dependency in dependencies():
+            dependency.reset()
+        features.reset()
+    before, registry.kept_local = registry.kept_local, True
+    try:
+        yield
+    finally:
+        registry.kept_local = before
 
 
 class Arrangement:
