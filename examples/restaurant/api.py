@@ -20,6 +20,7 @@ from examples.restaurant.orders import Order
 from examples.restaurant.providers import capture, menus, needing, order_updates, ordering, payments, send_sms
 from stormsail import Engine
 from stormsail.degradation import current_report
+from stormsail.fleet import share
 from stormsail.integrations import prometheus
 from stormsail.integrations.web import ASGIMiddleware
 from stormsail.settings import load_settings
@@ -87,10 +88,12 @@ def show_metrics(request: Request) -> Response:
 async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Restaurant]]:
     database = os.environ["RESTAURANT_DB"]
     store = f"sqlite:///{database}?shared=true"
+    fleet = os.environ.get("RESTAURANT_FLEET")  # With it, operators see and steer the breakers.
     with (
         load_settings(Path(__file__).with_name("stormsail.toml")),
         prometheus.instrument(),
         closing(orders.connect(database)) as db,
+        closing(share(fleet)) if fleet else nullcontext(),
     ):
         async with (
             providers.connected() as clients,

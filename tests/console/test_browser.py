@@ -1,6 +1,7 @@
 """The dashboard in headless Chromium, served by the real command."""
 
 import asyncio
+import re
 import shutil
 import subprocess
 import sys
@@ -92,10 +93,23 @@ def test_an_operator_signs_in_and_clears_the_runs(page, url, busy_shop, outcome)
         home = page.url
         assert "token" not in home
         assert httpx.get(home, trust_env=False).status_code == 403
+        signed_in = {"Cookie": f"stormsail={link.partition('=')[2]}"}
+        for host, code in (("localhost", 200), ("rebound.test", 400)):
+            assert httpx.get(home, headers=signed_in | {"Host": host}, trust_env=False).status_code == code
+        elsewhere = signed_in | {"Origin": "http://127.0.0.1:1"}
+        forged = httpx.post(f"{home}act", data={"do": "retry_all"}, headers=elsewhere, trust_env=False)
+        assert forged.status_code == 403
         assert page.context.cookies("http://127.0.0.1:1/") == []
         see(page, "#answers", "2 runs are stuck")
         see(page, "#answers", "1 run waits for locks that stuck runs hold")
         assert page.title() == "2 stuck · Stormsail"
+
+        backgrounds = []
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            colour = page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
+            backgrounds.append(max(map(int, re.findall(r"\d+", colour))))
+        assert backgrounds[0] < 64 < 192 < backgrounds[1]
 
         page.get_by_role("link", name="stuck-undo").click()
         see(page, ".callout", "<img src=x")
@@ -125,9 +139,10 @@ def test_an_operator_signs_in_and_clears_the_runs(page, url, busy_shop, outcome)
 
 
 def test_the_restaurants_outage_shows_up_and_can_be_steered(page, tmp_path):
+    store = f"sqlite:///{tmp_path}/restaurant.db?shared=true"
     with (
-        running(deployed(tmp_path, "tests.console.restaurant:create_app")) as (restaurant, call),
-        dashboard(f"sqlite:///{restaurant.database}") as link,
+        running(deployed(tmp_path, RESTAURANT_FLEET=store)) as (restaurant, call),
+        dashboard(store) as link,
     ):
         page.goto(link)
         see(page, "#answers", "3 breakers are closed")
@@ -160,6 +175,6 @@ def test_a_trip_on_an_unknown_flight_is_drawn_with_its_undo(page, tmp_path):
         page.get_by_role("link", name="create:t1").click()
         see(page, "h1", "undone")
         assert page.locator(".lane.failed .label").all_text_contents() == ["step book_seat"]
-        assert page.locator(".is-undo .label").all_text_contents() == ["undo open_trip"]
+        assert page.locator(".is-undo .label").all_text_contents() == ["undo book_seat", "undo open_trip"]
         starts = [bar.bounding_box()["x"] for bar in page.locator(":is(.is-step, .is-undo) .bar").all()]
         assert starts == sorted(set(starts))
