@@ -31,13 +31,23 @@ COMMANDS = [
     "runs --status waiting",
     "runs --saga monthly_report",
     "runs --search trip-4242",
+    "runs --search 4242",
+    "runs --saga create_trip",
     "runs --since 1h",
     "show trip-500000",
     "locks",
     "dependencies",
     "status",
 ]
-PAGES = ["", "runs", "runs?status=waiting", "runs?search=trip-4242", "run?id=trip-500000", "locks"]
+PAGES = [
+    "",
+    "runs",
+    "runs?status=waiting",
+    "runs?saga=monthly_report",
+    "runs?search=trip-4242",
+    "run?id=trip-500000",
+    "locks",
+]
 
 # The waiting runs are the oldest, and a rare saga's runs are few, so that no list fills early by luck.
 FILL = f"""

@@ -78,6 +78,14 @@ def test_each_line_is_a_run_and_the_same_ids_repeat_nothing(stormsail, lines):
     assert (changed.code, changed.json["status"]) == (1, "rejected")
 
 
+def test_only_a_terminal_gets_a_progress_bar(stormsail, lines, monkeypatch):
+    file = lines(f"{order('a')}\n{order('b')}")
+    assert "2/2" not in stormsail("run", ECHO, "--lines", file).err
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "2/2" in stormsail("run", ECHO, "--lines", file).err
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_reads_alike_however_it_was_saved(stormsail, lines, encoding, newline):

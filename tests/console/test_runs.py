@@ -39,11 +39,16 @@ def test_runs_are_listed_stuck_first_with_why(stormsail):
 
 @pytest.mark.parametrize("few", [1, 5000], ids=["by_walking", "by_index"])
 def test_filters_narrow_the_list(stormsail, monkeypatch, few):
-    monkeypatch.setattr("stormsail.store.inspection._FEW", few)
+    monkeypatch.setattr("stormsail.store.listing._FEW", few)
     for options, expected in [
         (["--status", "waiting,undone"], ["in-line", "haggling", "declined"]),
         (["--status", "Completed", "--status", "stuck"], ["stuck-step", "stuck-undo", "done"]),
         (["--saga", "ship"], ["stuck-step"]),
+        (["--saga", "buy"], ["stuck-undo", "queued", "in-line", "declined", "done"]),
+        (["--saga", "buy", "--status", "completed"], ["done"]),
+        (["--saga", "haggle", "--status", "completed"], []),
+        (["--saga", "haggle", "--search", "in"], ["haggling"]),
+        (["--search", "DONE"], ["done"]),
         (["--search", "JAMMED"], ["stuck-step"]),
         (["--search", "n-li"], ["in-line"]),
         (["--search", "%"], []),
@@ -63,6 +68,21 @@ def test_pages_of_any_size_add_up_to_the_list(stormsail):
             assert 0 < len(ids(page)) <= size
             found, place = found + ids(page), page.json["next"]
         assert found == EVERY_RUN
+
+
+def test_a_search_finds_the_start_of_any_id_and_says_where_it_paused(stormsail, monkeypatch):
+    monkeypatch.setattr("stormsail.console.desk.SEARCHED_AT_ONCE", 2)
+    first = stormsail("runs", "--search", "don")
+    assert first.out.splitlines()[1].startswith("done ")
+    assert "paused" in first.err
+    assert "No runs match" not in stormsail("runs", "--search", "aggl").err
+    assert ids(stormsail("runs", "--json", "--search", "aggl", "--thorough")) == ["haggling"]
+    for size in (1, 2, 50):
+        found, place = [], ""
+        while place is not None:
+            page = stormsail("runs", "--json", "--search", "d", "--limit", size, "--after", place)
+            found, place = found + ids(page), page.json["next"]
+        assert found == ["stuck-step", "stuck-undo", "declined", "done", "queued"]
 
 
 def test_show_gives_steps_undos_and_locks(stormsail):
@@ -97,7 +117,7 @@ def test_locks_with_waiters_come_first(stormsail):
         ("order:a", ["stuck-undo"], ["in-line"]),
         ("order:e", ["haggling"], []),
     ]
-    assert stormsail("locks", "--search", ":e").out.splitlines()[1].split() == [
+    assert stormsail("locks", "--search", ":E").out.splitlines()[1].split() == [
         "order:e",
         "haggling",
         "(waiting)",
@@ -116,6 +136,10 @@ def test_a_signal_arrives_unrounded_and_once_for_its_id(stormsail, outcome):
         assert stormsail("signal", "haggling", "offer", "0.10", "--id", "first").code == 0
     assert str(outcome("haggling")) == "0.10"
     assert operators_actions(stormsail, "haggling") == [("sent", "by on-call")]
+    timeline = stormsail("show", "haggling", "--json").json["timeline"]
+    assert [(s["name"], s["note"]) for s in timeline if s["kind"] == "outside"] == [
+        ("signal offer", "by on-call")
+    ]
 
 
 def test_retry_finishes_the_undo_and_frees_its_lock(stormsail, outcome):

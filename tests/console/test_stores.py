@@ -2,6 +2,7 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+from decimal import Decimal
 
 import psycopg
 import pytest
@@ -9,9 +10,17 @@ import pytest
 from stormsail import Engine, StoreError, saga, step
 from stormsail.console.desk import Desk, run_filter
 from stormsail.store.sqlite.connection import SqliteConnection, connect
+from tests.console import shop
+from tests.console.support import in_thread
 from tests.servers import free_port
 
-READS = (["runs"], ["show", "x"], ["locks"], ["prune", "--older-than", "1d"], ["cancel", "x"], ["dashboard"])
+READS = [
+    command.split()
+    for command in (
+        *("runs", "show x", "locks", "prune --older-than 1d", "cancel x", "retry --all", "dashboard"),
+        *("status", "dependencies", "features", "actions", "advise x", "force-open x", "switch x off"),
+    )
+]
 
 
 def test_only_migrate_creates_a_file(stormsail, tmp_path):
@@ -31,7 +40,9 @@ def test_only_migrate_creates_a_schema(stormsail, postgres_url):
 
 def test_reading_leaves_the_file_as_it_was(stormsail, busy_shop, tmp_path):
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    assert [stormsail(*read).code for read in (["runs"], ["show", "done"], ["locks"])] == [0, 0, 0]
+    for read in ("runs", "show done", "locks", "status", "dependencies", "features", "actions"):
+        assert stormsail(*read.split()).code == 0
+    assert stormsail("prune", "--older-than", "0s", "--dry-run").code == 0
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
@@ -53,15 +64,31 @@ def test_another_programs_file_is_left_alone(stormsail, tmp_path):
     ],
 )
 def test_a_password_stays_out_of_errors(stormsail, monkeypatch, pattern):
-    monkeypatch.setattr("stormsail.console.desk._PATIENCE_SECONDS", 0)
-    for command in ("runs", "migrate"):
+    monkeypatch.setattr("stormsail.console.transactions._PATIENCE_SECONDS", 0)
+    for command in ("runs", "migrate", "dependencies", "dashboard"):
         ending = stormsail(command, "--store", pattern.format(free_port()))
         assert ending.code in (2, 3)
         assert "hunter2" not in ending.err
 
 
+def test_a_password_in_a_key_or_an_id_stays_out_of_every_read(stormsail, url):
+    address = "redis://shop:hunter2@cache/0"
+
+    async def fill():
+        async with Engine(url, sagas=shop.SAGAS) as engine:
+            await engine.start(shop.haggle(shop.Order(address, Decimal(5))), id=address)
+
+    in_thread(fill)
+    for read in (["runs"], ["show", address], ["locks"]):
+        for form in ([], ["--json"]):
+            printed = stormsail(*read, *form).out
+            assert "redis://shop:***@cache/0" in printed
+            assert "hunter2" not in printed
+    assert stormsail("locks", "--json").json["locks"][0]["key"] == "order:redis://shop:***@cache/0"
+
+
 def test_an_action_gives_up_on_a_locked_store(stormsail, busy_shop, tmp_path, monkeypatch):
-    monkeypatch.setattr("stormsail.console.desk._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("stormsail.console.transactions._PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr("stormsail.store.sqlite.connection.connect", lambda path, timeout: connect(path))
     with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as db:
         db.execute("BEGIN IMMEDIATE")
@@ -82,15 +109,6 @@ def test_an_action_whose_commit_is_in_doubt_is_not_repeated(url, busy_shop, monk
         patch.setattr(SqliteConnection, "commit", lose_the_reply)
         Desk(url).signal("haggling", "offer", "1", None, "on-call")
     assert [entry.event for entry in Desk(url).run("haggling").history].count("sent") == 1
-
-
-def test_a_bounded_search_goes_on_where_it_paused(url, busy_shop):
-    pages, place = [], ""
-    while place is not None:
-        page = Desk(url).runs(run_filter(["completed"], "buy"), 50, place, reach=2)
-        pages.append([run.id for run in page.runs])
-        place = page.next
-    assert pages == [[], [], ["done"], []]
 
 
 async def test_a_run_in_a_workers_hands_is_listed_and_counted(any_url):

@@ -14,6 +14,9 @@ from stormsail.console.wording import duration, escaped, without_passwords
         ("amqp://me:1234@host", "amqp://me:***@host"),
         ("amqp://me:12,'x@host", "amqp://me:***@host"),
         ('["http://h/?password=pw&a=1","b@c"]', '["http://h/?password=***&a=1","b@c"]'),
+        ("host=db password=pw user=me", "host=db password=*** user=me"),
+        ("jdbc:sqlserver://db;user=me;Password=pw;a=1", "jdbc:sqlserver://db;user=me;Password=***"),
+        ('password="***", n=1', 'password="***", n=1'),
         ("http://host:8080/users/a@b.test", "http://host:8080/users/a@b.test"),
     ],
 )

@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, cast, get_args
 
 import msgspec
 
 from stormsail import clock, validate
 from stormsail.console.errors import InputError, NotApplicableError
+from stormsail.console.transactions import Transactions
 from stormsail.console.views import RunPage, Workload, subject, view_of, waits_of
-from stormsail.errors import CircuitOpenError, SettingError, StoreError, StormsailError
+from stormsail.errors import CircuitOpenError, SettingError
 from stormsail.store import inspection, mailbox, reads
 from stormsail.store.database import Connection, database_at
-from stormsail.store.inspection import STATUSES, Cursor, LockLine, RunFilter
+from stormsail.store.inspection import LockLine
+from stormsail.store.listing import STATUSES, Cursor, Part, RunFilter, find_runs
 from stormsail.store.records import FINISHED, encode, milliseconds
 from stormsail.values import MAX_VALUE_BYTES, Stored
 
 if TYPE_CHECKING:
     from stormsail.console.timeline import RunDetail
 
-T = TypeVar("T")
-
-_PATIENCE_SECONDS = 5
+SEARCHED_AT_ONCE = 100_000
 _RESUMED_AT_ONCE = 200
 _LOCKS_OF_A_RUN = 100
 _WAITS_SAMPLED = 1000
@@ -49,6 +48,15 @@ def _search_text(text: str) -> str:
     return text.strip() and validate.name("the text to search for", text.strip())
 
 
+def _place(after: str) -> Cursor:
+    if not after:
+        return Cursor()
+    part, _, number = after.partition("-")
+    if part not in get_args(Part) or not re.fullmatch("[0-9]{1,18}", number):
+        raise InputError(f"{after!r} is no place in a list; use the one that the page before gave")
+    return Cursor(cast(Part, part), int(number))
+
+
 class Desk:
     """Each call has its own connection, so threads may share a desk. `sender` goes into the history."""
 
@@ -56,42 +64,42 @@ class Desk:
         self.database = database_at(url)
         if self.database.in_memory:
             raise SettingError("a store in memory cannot be seen from outside its engine; use a file")
+        self._store = Transactions(self.database)
 
-    def runs(self, wanted: RunFilter, limit: int, after: str = "", reach: int | None = None) -> RunPage:
-        if not re.fullmatch(r"(s?[0-9]{1,18})?", after):
-            raise InputError(f"{after!r} is no place in a list; use the one that the page before gave")
-        start = Cursor(after[0] == "s", int(after.removeprefix("s"))) if after else None
-        rows, rest = self._read(lambda db: inspection.find_runs(db, wanted, limit, start, reach))
+    def runs(self, wanted: RunFilter, limit: int, after: str = "", *, thorough: bool = False) -> RunPage:
+        """Unless it is `thorough`, a search may pause, and give a short page that has a next."""
+        start, reach = _place(after), None if thorough else SEARCHED_AT_ONCE
+        rows, rest = self._store.read(lambda db: find_runs(db, wanted, limit, start, reach))
         now = clock.active.wall()
-        return RunPage([view_of(row, now) for row in rows], rest and f"{'s' * rest.among_stuck}{rest.before}")
+        return RunPage([view_of(row, now) for row in rows], rest and f"{rest.part}-{rest.before}")
 
     def run(self, run_id: str) -> RunDetail:
         from stormsail.console.timeline import detail_of  # It loads the engine, which lists can do without.
 
         validate.name("a run's id", run_id)
-        snapshot, locks = self._read(
+        snapshot, locks = self._store.read(
             lambda db: (reads.snapshot(db, run_id), inspection.locks_of(db, run_id, _LOCKS_OF_A_RUN))
         )
         return detail_of(snapshot, locks, clock.active.wall())
 
     def locks(self, text: str, limit: int) -> list[LockLine]:
-        return self._read(lambda db: inspection.find_locks(db, _search_text(text), limit))
+        return self._store.read(lambda db: inspection.find_locks(db, _search_text(text), limit))
 
     def workload(self) -> Workload:
         now = milliseconds(clock.active.wall())
-        return self._read(
+        return self._store.read(
             lambda db: Workload(
                 inspection.count_unfinished(db), inspection.live_workers(db), *inspection.backlog(db, now)
             )
         )
 
     def waiting_behind_stuck(self) -> int:
-        return self._read(inspection.count_behind_stuck)
+        return self._store.read(inspection.count_behind_stuck)
 
     def held_up(self, dependencies: Iterable[str]) -> tuple[Counter[str], bool]:
         """How many of the newest runs wait for each open breaker, and whether there may be more."""
         wanted = RunFilter(("running", "waiting", "undoing"))
-        rows, rest = self._read(lambda db: inspection.find_runs(db, wanted, _WAITS_SAMPLED))
+        rows, rest = self._store.read(lambda db: find_runs(db, wanted, _WAITS_SAMPLED))
         notes = ["\n".join(wait.note or "" for wait in waits_of(row)) for row in rows]
         rejections = {name: ": " + str(CircuitOpenError(name)).rpartition(";")[0] for name in dependencies}
         counts = Counter(name for name, words in rejections.items() for note in notes if words in note)
@@ -142,13 +150,13 @@ class Desk:
 
         def act(db: Connection) -> tuple[int, Cursor | None]:
             db.send("take_turn")
-            rows, rest = inspection.find_runs(db, wanted, _RESUMED_AT_ONCE, after)
+            rows, rest = find_runs(db, wanted, _RESUMED_AT_ONCE, after)
             at = milliseconds(clock.active.wall())
             return sum(mailbox.resume(db, row.id, at, sender) for row in rows), rest
 
         total = 0
         while after is not None:
-            resumed, after = self._transact(act, writing=True)
+            resumed, after = self._store.change(act)
             total += resumed
         return total
 
@@ -173,11 +181,11 @@ class Desk:
         return self._act(run_id, act)
 
     def migrate(self) -> None:
-        self._patiently(self.database.prepare)
+        self._store.migrate()
 
     def count_finished(self, age: float) -> int:
         before = milliseconds(clock.active.wall() - age)
-        return self._read(lambda db: inspection.count_finished(db, before))
+        return self._store.read(lambda db: inspection.count_finished(db, before))
 
     def prune(self, age: float) -> Iterator[int]:
         """Deletes the runs that finished longer ago than this, and yields how many each batch had."""
@@ -187,58 +195,13 @@ class Desk:
         count = pruning.BATCH
         while count == pruning.BATCH:
             began = clock.active.monotonic()
-            count = self._transact(lambda db: pruning.prune_some(db, before, pruning.BATCH), writing=True)
+            count = self._store.change(lambda db: pruning.prune_some(db, before, pruning.BATCH))
             yield count
             clock.active.block(clock.active.monotonic() - began)  # Workers get at least half of the store.
 
     def _act(self, run_id: str, act: Callable[[Connection, int], str]) -> str:
         validate.name("a run's id", run_id)
-        return self._transact(lambda db: act(db, milliseconds(clock.active.wall())), writing=True)
-
-    def _read(self, operation: Callable[[Connection], T]) -> T:
-        return self._transact(operation, writing=False)
-
-    def _transact(self, operation: Callable[[Connection], T], *, writing: bool) -> T:
-        def attempt() -> T:
-            self.database.verify()
-            with contextlib.closing(self.database.connect(read_only=not writing)) as db:
-                try:
-                    db.begin(writing=writing)
-                    result = operation(db)
-                    self._commit(db, writing)
-                except BaseException:
-                    db.rollback()
-                    raise
-            return result
-
-        return self._patiently(attempt)
-
-    def _commit(self, db: Connection, writing: bool) -> None:
-        try:
-            db.commit()
-        except Exception as error:
-            if not writing:
-                raise
-            # It may have gone through, and a second try could send a second signal or settle the next step.
-            raise StoreError(
-                f"{self.database} did not confirm the change ({error}); look before you repeat it"
-            ) from error
-
-    def _patiently(self, attempt: Callable[[], T]) -> T:
-        """Unlike an engine, it soon gives up on a store that is down or busy, since a person is waiting."""
-        give_up_at = clock.active.monotonic() + _PATIENCE_SECONDS
-        failures = 0
-        while True:
-            try:
-                return attempt()
-            except StormsailError:
-                raise
-            except Exception as error:
-                failures += 1
-                delay = self.database.retry_delay(error, failures)
-                if delay is None or clock.active.monotonic() > give_up_at:
-                    raise StoreError(f"{self.database} cannot be used now: {error}") from error
-            clock.active.block(delay)
+        return self._store.change(lambda db: act(db, milliseconds(clock.active.wall())))
 
 
 def _stored(json: str, what: str) -> str:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Literal
 
 import msgspec
 
-from stormsail.console.views import RunView, describe_wait, moment, view_of, waits_of
+from stormsail.console.views import RunView, describe_wait, view_of, waits_of
 from stormsail.console.wording import without_passwords
-from stormsail.sagas.history import HistoryEntry, history_of
+from stormsail.sagas.history import MAIL_EVENTS, HistoryEntry, history_of
 from stormsail.store.inspection import LockLine
 from stormsail.store.records import (
     FINISHED,
@@ -20,14 +20,13 @@ from stormsail.store.records import (
     Snapshot,
     decode_answer,
     decode_arguments,
+    moment,
     split_id,
 )
 
 Outcome = Literal[
     "succeeded", "settled", "failed", "running", "waiting", "retrying", "stuck", "dropped", "happened"
 ]
-
-_MAIL_NAMES = {"signal": "signal {}", "cancel": "cancelled", "resume": "retried", "settle": "settled"}
 
 
 class Span(msgspec.Struct):
@@ -56,6 +55,7 @@ class RunDetail(msgspec.Struct):
 def detail_of(snapshot: Snapshot, locks: list[LockLine], now: float) -> RunDetail:
     row = snapshot.row
     answer = decode_answer(row.answer or "{}")
+    history = [dataclasses.replace(e, detail=without_passwords(e.detail)) for e in history_of(snapshot)]
     return RunDetail(
         view_of(row, now),
         {name: without_passwords(value.shown()) for name, value in decode_arguments(row.arguments).items()},
@@ -64,12 +64,12 @@ def detail_of(snapshot: Snapshot, locks: list[LockLine], now: float) -> RunDetai
         None if row.deadline is None else moment(row.deadline / 1000),
         [without_passwords(describe_wait(wait, now)) for wait in waits_of(row) if not wait.stuck],
         locks,
-        spans_of(snapshot),
-        [dataclasses.replace(e, detail=without_passwords(e.detail)) for e in history_of(snapshot)],
+        list(heapq.merge(_spans_of(snapshot), _from_outside(history), key=lambda span: span.start)),
+        history,
     )
 
 
-def spans_of(snapshot: Snapshot) -> list[Span]:
+def _spans_of(snapshot: Snapshot) -> Iterable[Span]:
     row = snapshot.row
     spans: dict[str, Span] = {}
     for record in snapshot.records():
@@ -97,11 +97,11 @@ def spans_of(snapshot: Snapshot) -> list[Span]:
         elif span.end is None and (not is_action or row.status in (*FINISHED, "stuck")):
             span.outcome, span.end = "dropped", span.start  # The log does not say when it was let go.
         span.note = without_passwords(span.note)
-    return list(heapq.merge(spans.values(), _from_outside(snapshot), key=lambda span: span.start))
+    return spans.values()
 
 
-def _from_outside(snapshot: Snapshot) -> Iterator[Span]:
-    for mail in snapshot.mail:
-        if mail.kind in _MAIL_NAMES:
-            at, note = moment(mail.sent_at / 1000), f"by {mail.sender}" if mail.sender else ""
-            yield Span("outside", _MAIL_NAMES[mail.kind].format(mail.name), at, at, "happened", note=note)
+def _from_outside(history: list[HistoryEntry]) -> Iterator[Span]:
+    for entry in history:
+        if entry.event in MAIL_EVENTS.values():
+            name = f"signal {entry.name}" if entry.kind == "signal" else entry.event
+            yield Span("outside", name, entry.at, entry.at, "happened", note=entry.detail)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
+from datetime import datetime
 
 import msgspec
 
 from stormsail.console.wording import counted, relative, shortened, without_passwords
-from stormsail.store.inspection import ListedRun
+from stormsail.store.listing import ListedRun
 from stormsail.store.records import (
     FINISHED,
     RunRow,
@@ -15,6 +15,7 @@ from stormsail.store.records import (
     Wait,
     decode_answer,
     decode_waits,
+    moment,
     split_id,
 )
 
@@ -43,10 +44,6 @@ class Workload(msgspec.Struct):
     workers: int
     backlog: int  # Runs that are due and have no worker.
     backlog_seconds: float
-
-
-def moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
 
 
 def waits_of(row: ListedRun | RunRow) -> list[Wait]:

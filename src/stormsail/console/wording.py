@@ -8,7 +8,7 @@ from stormsail.console.errors import InputError
 
 # A password may hold a stray "/" or "@". Digits before a path are a port. Each try ends at the next URL.
 _PASSWORD_IN_URL = re.compile(r"""(://[^\s/:"]{0,256}:)(?!\d{1,5}[/?#])(?:(?!://)[^\s"])+(?=@)""")
-_PASSWORD_OPTION = re.compile(r"""([?&](?:ssl)?(?:password|passwd|pwd)=)[^\s&"'\\]+""", re.IGNORECASE)
+_PASSWORD_OPTION = re.compile(r"""(\b(?:ssl|pg)?(?:password|passwd|pwd)=)[^\s&"'\\]+""", re.IGNORECASE)
 # What a terminal obeys, what reorders the text around it, and what cannot be encoded.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 
 from stormsail.store.records import (
     Arguments,
@@ -12,6 +12,7 @@ from stormsail.store.records import (
     Snapshot,
     decode_arguments,
     milliseconds,
+    moment,
     split_id,
 )
 
@@ -30,7 +31,7 @@ class HistoryEntry:
         return f"{self.at:%Y-%m-%d %H:%M:%S} {subject} {self.event}{': ' if self.detail else ''}{self.detail}"
 
 
-_MAIL_EVENTS = {"signal": "sent", "cancel": "cancelled", "resume": "resumed", "settle": "settled"}
+MAIL_EVENTS = {"signal": "sent", "cancel": "cancelled", "resume": "resumed", "settle": "settled"}
 
 
 def show_arguments(arguments: Arguments) -> str:
@@ -40,9 +41,9 @@ def show_arguments(arguments: Arguments) -> str:
 def history_of(snapshot: Snapshot) -> list[HistoryEntry]:
     row = snapshot.row
     arguments = show_arguments(decode_arguments(row.arguments))
-    entries = [HistoryEntry(_moment(row.created_at / 1000), "run", row.saga, "started", arguments)]
+    entries = [HistoryEntry(moment(row.created_at / 1000), "run", row.saga, "started", arguments)]
     # The log's order is the truth, whatever its workers' clocks said, so mail is slotted into it.
-    mail = [mail for mail in reversed(snapshot.mail) if mail.kind in _MAIL_EVENTS]
+    mail = [mail for mail in reversed(snapshot.mail) if mail.kind in MAIL_EVENTS]
     for record in snapshot.records():
         while mail and _came_before(mail[-1], record):
             entries.append(_from_mail(mail.pop(), row.saga))
@@ -55,10 +56,6 @@ def _came_before(mail: Mail, record: Record) -> bool:
     return caused_it or mail.sent_at < milliseconds(record.at)
 
 
-def _moment(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
-
-
 def _from_record(record: Record, saga: str) -> HistoryEntry:
     kind, name = split_id(record.id)
     details = [
@@ -69,7 +66,7 @@ def _from_record(record: Record, saga: str) -> HistoryEntry:
     ]
     detail = "; ".join(filter(None, details))
     return HistoryEntry(
-        _moment(record.at), kind, saga if kind == "run" else name, record.event, detail, record.attempts
+        moment(record.at), kind, saga if kind == "run" else name, record.event, detail, record.attempts
     )
 
 
@@ -77,4 +74,4 @@ def _from_mail(mail: Mail, saga: str) -> HistoryEntry:
     # A signal's value is shown only once it is received, when its type says what is sensitive.
     kind, name = ("signal", mail.name) if mail.kind == "signal" else split_id(mail.name or f"run:{saga}#0")
     sender = f"by {mail.sender}" if mail.sender else ""
-    return HistoryEntry(_moment(mail.sent_at / 1000), kind, name, _MAIL_EVENTS[mail.kind], sender)
+    return HistoryEntry(moment(mail.sent_at / 1000), kind, name, MAIL_EVENTS[mail.kind], sender)

@@ -7,6 +7,7 @@ Times are Unix seconds in JSON and whole milliseconds in columns.
 
 from __future__ import annotations
 
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -22,6 +23,10 @@ Phase = Literal["forward", "pivoted", "returned", "undoing"]
 Arguments = dict[str, Stored]
 
 RUN = "run:#0"  # The id on records about the run as a whole.
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
 
 
 def milliseconds(seconds: float) -> int:

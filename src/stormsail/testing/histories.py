@@ -20,7 +20,7 @@ from stormsail.sagas import Engine, Saga
 from stormsail.sagas.catalog import Catalog
 from stormsail.sagas.progress import Progress
 from stormsail.sagas.worker import Worker
-from stormsail.store import Connection, database_at, inspection, reads
+from stormsail.store import Connection, database_at, inspection, listing, reads
 from stormsail.store.records import FINISHED, Arguments, Record, RunRow, Snapshot, decode_arguments, encode
 from stormsail.testing.sandboxes import on_worker, transaction
 
@@ -57,12 +57,12 @@ class _History(msgspec.Struct):
 
 def _in_store(db: Connection, finished: int) -> Iterator[_History]:
     """Every unfinished run, and the newest finished ones."""
-    cursor: inspection.Cursor | None = inspection.Cursor()
+    cursor: listing.Cursor | None = listing.Cursor()
     while cursor is not None:
-        runs, cursor = inspection.find_runs(db, inspection.RunFilter(inspection.UNFINISHED), _PAGE, cursor)
+        runs, cursor = listing.find_runs(db, listing.RunFilter(inspection.UNFINISHED), _PAGE, cursor)
         yield from (_read(db, run.id) for run in runs)
     if finished > 0:
-        runs, _ = inspection.find_runs(db, inspection.RunFilter(FINISHED), finished)  # type: ignore[arg-type]
+        runs, _ = listing.find_runs(db, listing.RunFilter(FINISHED), finished)  # type: ignore[arg-type]
         yield from (_read(db, run.id) for run in runs)
 
 

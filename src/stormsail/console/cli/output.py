@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import click
 
-from stormsail.console.wording import escaped, safe, shortened
+from stormsail.console.wording import safe, shortened
 
 _COLOURS = {
     "red": "stuck failed open forced off down degraded",
@@ -54,7 +54,7 @@ def complain(error: object) -> None:
 def json(content: object) -> None:
     import msgspec
 
-    click.echo(escaped(msgspec.json.encode(content).decode()).encode())
+    click.echo(safe(msgspec.json.encode(content).decode()).encode())
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from stormsail.console.wording import counted, duration, parse_duration, relativ
 if TYPE_CHECKING:
     from stormsail.console.timeline import RunDetail
     from stormsail.console.views import RunView
-    from stormsail.store.inspection import Claim, LockLine, RunFilter
+    from stormsail.store.inspection import Claim, LockLine
+    from stormsail.store.listing import RunFilter
 
 _saga = click.option("--saga", default="", metavar="NAME", help="Only runs of this saga or task.")
 _search = click.option("--search", default="", metavar="TEXT", help="Part of the id, or of why it is stuck.")
@@ -36,6 +37,7 @@ def _filter(statuses: Iterable[str], saga: str, search: str, since: str) -> "Run
 @_since
 @options.limit
 @click.option("--after", default="", metavar="PLACE", help="Go on from an earlier list's end.")
+@click.option("--thorough", is_flag=True, help="Search inside every id, however long that takes.")
 @options.as_json
 @options.store
 def runs(
@@ -45,24 +47,30 @@ def runs(
     since: str,
     limit: int,
     after: str,
+    thorough: bool,
     as_json: bool,
     store: str,
 ) -> None:
     """List runs: the stuck ones, then the newest."""
-    page = desk_at(store).runs(_filter(status, saga, search, since), limit, after)
+    page = desk_at(store).runs(_filter(status, saga, search, since), limit, after, thorough=thorough)
     if as_json:
         output.json(page)
         return
-    print_runs(page.runs)
-    if page.next:
+    if page.runs:
+        _print_runs(page.runs)
+    if page.next and len(page.runs) < limit:
+        output.note(
+            "The search paused: older runs may have the text inside their ids. "
+            f"To go on add --after {page.next}, or --thorough to search them all"
+        )
+    elif page.next:
         output.note(f"There are more; add --after {page.next}")
-
-
-def print_runs(listed: "list[RunView]") -> None:
-    now = clock.active.wall()
-    if not listed:
+    elif not page.runs:
         output.note("No runs match.")
-        return
+
+
+def _print_runs(listed: "list[RunView]") -> None:
+    now = clock.active.wall()
     output.table(
         ["RUN", "SAGA", "STATUS", "STARTED", "WHY"],
         ([r.id, r.saga, State(r.status), relative(r.started.timestamp(), now), r.reason] for r in listed),

@@ -13,9 +13,10 @@ from stormsail.console.dashboard.plots import plots_of, window_of
 from stormsail.console.desk import Desk, run_filter
 from stormsail.console.errors import InputError, NotApplicableError
 from stormsail.console.fleet_desk import FleetDesk, last_minute
-from stormsail.console.views import moment, subject
+from stormsail.console.views import subject
 from stormsail.console.wording import counted
 from stormsail.errors import StoreError
+from stormsail.store.records import moment
 
 Fields = Mapping[str, str]
 
@@ -23,8 +24,6 @@ _ROWS = 50
 _STUCK_AT_A_GLANCE = 5
 _DEPENDENCIES_PLOTTED = 60
 _LATE_SECONDS = 10
-# A search comes back after this many completed runs, and offers to go on.
-_REACH = 250_000
 
 
 class Page(NamedTuple):
@@ -97,7 +96,7 @@ class Pages:
     def _runs(self, fields: Fields) -> Page:
         asked = {name: fields.get(name, "").strip() for name in ("status", "saga", "search", "after")}
         wanted = run_filter([asked["status"]], asked["saga"], asked["search"])
-        listed = self._desk.runs(wanted, _ROWS, asked["after"], _REACH)
+        listed = self._desk.runs(wanted, _ROWS, asked["after"])
         counts = self._desk.workload().unfinished
         if wanted.text or wanted.saga:
             counts = {}  # They are of all runs, and would be misread as the search's.

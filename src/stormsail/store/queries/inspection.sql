@@ -1,33 +1,47 @@
 -- What operators ask. Each query reads through an index, or can be given a range of run numbers.
 -- A run that has not completed is in one of two partial indexes: the owned runs, or the resting ones.
 
+-- name: id_matches
+id LIKE :text ESCAPE '!';
+
+-- name: wanted
+-- The ids in the range have been listed already.
+(:saga = '' OR saga = :saga) AND created_at >= :since
+AND (:text = '' OR {id_matches}) AND NOT (id >= :first_id AND id < :last_id);
+
 -- name: newest_number
 SELECT coalesce(max(number), 0) FROM stormsail.runs;
 
 -- name: list_any
 SELECT number FROM stormsail.runs
-WHERE number < :before AND number >= :floor
-  AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!')
-  AND status IN (:statuses)
+WHERE number < :before AND number >= :floor AND {wanted} AND status IN (:statuses)
 ORDER BY number DESC LIMIT :limit;
 
--- name: list_resting
--- A range, since on equality a planner may choose to walk the whole table by number.
+-- name: list_stuck
+-- Ranges here and below, since on equality a planner may choose to walk the whole table by number.
 SELECT number FROM stormsail.runs
 WHERE owner IS NULL AND status <> 'completed'
   AND status BETWEEN :status AND :status AND (status, number) < (:status, :before)
   AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!' OR lower(problem) LIKE lower(:text) ESCAPE '!')
+  AND (:text = '' OR {id_matches} OR lower(problem) LIKE lower(:text) ESCAPE '!')
 ORDER BY status DESC, number DESC LIMIT :limit;
+
+-- name: list_resting
+SELECT number FROM stormsail.runs
+WHERE owner IS NULL AND status <> 'completed'
+  AND status BETWEEN :status AND :status AND (status, number) < (:status, :before) AND {wanted}
+ORDER BY status DESC, number DESC LIMIT :limit;
+
+-- name: list_completed_of_saga
+SELECT number FROM stormsail.runs
+WHERE status = 'completed' AND saga BETWEEN :saga AND :saga AND (saga, number) < (:saga, :before)
+  AND created_at >= :since
+ORDER BY saga DESC, number DESC LIMIT :limit;
 
 -- name: list_owned
 -- The sums keep a planner from walking the whole table by number.
 SELECT number FROM stormsail.runs
-WHERE owner > '' AND number + 0 < :before
-  AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!')
-  AND status IN (:statuses)
+WHERE owner > '' AND number + 0 < :before AND {wanted} AND status IN (:statuses)
 ORDER BY number + 0 DESC LIMIT :limit;
 
 -- name: count_finished_since
@@ -39,20 +53,18 @@ SELECT count(*) FROM (
 -- name: list_finished_since
 SELECT number FROM stormsail.runs
 WHERE status IN ('completed', 'undone') AND updated_at >= :since AND number + 0 < :before
-  AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND (:text = '' OR id LIKE :text ESCAPE '!')
-  AND status || '' IN (:statuses)
+  AND {wanted} AND status || '' IN (:statuses)
 ORDER BY number + 0 DESC LIMIT :limit;
 
--- name: ids_like
--- The index of ids is much smaller than the table.
-SELECT id FROM stormsail.runs WHERE id LIKE :text ESCAPE '!' ORDER BY id LIMIT :limit;
+-- name: count_id_range
+SELECT count(*) FROM (
+    SELECT 1 FROM stormsail.runs WHERE id >= :first_id AND id < :last_id ORDER BY id LIMIT :limit
+) AS some_of_them;
 
--- name: list_by_ids
+-- name: list_id_range
 SELECT number FROM stormsail.runs
-WHERE id IN (:ids) AND number + 0 < :before
-  AND (:saga = '' OR saga = :saga) AND created_at >= :since
-  AND status IN (:statuses)
+WHERE id >= :first_id AND id < :last_id AND number + 0 < :before
+  AND (:saga = '' OR saga || '' = :saga) AND created_at >= :since AND status || '' IN (:statuses)
 ORDER BY number + 0 DESC LIMIT :limit;
 
 -- name: listed_runs
@@ -77,7 +89,7 @@ SELECT count(*), min(nullif(wake_at, 0)) FROM stormsail.runs WHERE wake_at <= :n
 SELECT count(*) FROM stormsail.workers WHERE expires_at > :now;
 
 -- name: awaited_keys
-SELECT key FROM stormsail.locks WHERE ticket > 0 AND key LIKE :text ESCAPE '!'
+SELECT key FROM stormsail.locks WHERE ticket > 0 AND lower(key) LIKE lower(:text) ESCAPE '!'
 GROUP BY key ORDER BY count(*) DESC, key LIMIT :limit;
 
 -- name: count_behind_stuck
@@ -89,7 +101,7 @@ WHERE ticket > 0 AND key IN (
 );
 
 -- name: held_keys
-SELECT DISTINCT key FROM stormsail.locks WHERE key LIKE :text ESCAPE '!' ORDER BY key LIMIT :limit;
+SELECT DISTINCT key FROM stormsail.locks WHERE lower(key) LIKE lower(:text) ESCAPE '!' ORDER BY key LIMIT :limit;
 
 -- name: keys_of_run
 SELECT DISTINCT key FROM stormsail.locks WHERE run = :run ORDER BY key LIMIT :limit;

@@ -25,8 +25,11 @@ CREATE TABLE stormsail.runs (
 -- All are partial, so finished runs cost a worker nothing, and nor do sagas that it does not know.
 CREATE INDEX stormsail_runs_owned ON stormsail.runs (owner) WHERE owner IS NOT NULL;
 CREATE INDEX stormsail_runs_due ON stormsail.runs (saga, wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX stormsail_runs_resting ON stormsail.runs (status, number) WHERE owner IS NULL AND status <> 'completed';
+CREATE INDEX stormsail_runs_resting ON stormsail.runs (status, number, saga, created_at)
+    WHERE owner IS NULL AND status <> 'completed';
 CREATE INDEX stormsail_runs_finished ON stormsail.runs (updated_at) WHERE status IN ('completed', 'undone');
+-- For operators. A run enters it once, and no worker's query can be planned on it.
+CREATE INDEX stormsail_runs_completed ON stormsail.runs (saga, number) WHERE status = 'completed';
 
 CREATE TABLE stormsail.log (
     run bigint NOT NULL,

@@ -24,8 +24,11 @@ CREATE TABLE stormsail_runs (
 -- All are partial, so finished runs cost a worker nothing, and nor do sagas that it does not know.
 CREATE INDEX stormsail_runs_owned ON stormsail_runs (owner) WHERE owner IS NOT NULL;
 CREATE INDEX stormsail_runs_due ON stormsail_runs (saga, wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX stormsail_runs_resting ON stormsail_runs (status, number) WHERE owner IS NULL AND status <> 'completed';
+CREATE INDEX stormsail_runs_resting ON stormsail_runs (status, number, saga, created_at)
+    WHERE owner IS NULL AND status <> 'completed';
 CREATE INDEX stormsail_runs_finished ON stormsail_runs (updated_at) WHERE status IN ('completed', 'undone');
+-- For operators. A run enters it once, and no worker's query can be planned on it.
+CREATE INDEX stormsail_runs_completed ON stormsail_runs (saga, number) WHERE status = 'completed';
 
 CREATE TABLE stormsail_log (
     run INTEGER NOT NULL,
