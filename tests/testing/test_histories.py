@@ -1,3 +1,5 @@
+import contextlib
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated
 
@@ -124,3 +126,28 @@ async def test_a_sensitive_value_is_not_written_unasked(tmp_path):
         assert list(tmp_path.iterdir()) == []
         await save_histories(engine, tmp_path, sensitive=True)
     assert check_replay([pay], tmp_path) == 1
+
+
+@dataclass
+class Card:
+    number: Annotated[str, Sensitive]
+
+
+@pytest.mark.parametrize("place", ["args", "attribute", "group", "nowhere"])
+async def test_nor_is_one_that_an_exception_carries(tmp_path, place):
+    @step
+    async def decline() -> None:
+        error = ValueError(Card("4242") if place == "args" else "declined")
+        error.card = Card("4242") if place in ("attribute", "group") else None
+        raise ExceptionGroup("several", [error]) if place == "group" else error
+
+    @saga
+    async def pay() -> None:
+        with contextlib.suppress(Exception):
+            await decline()
+
+    async with sandbox(Engine(sagas=[pay])) as engine:
+        await engine.run(pay())
+        with contextlib.suppress(UsageError):
+            await save_histories(engine, tmp_path)
+    assert len(list(tmp_path.iterdir())) == (place == "nowhere")

@@ -23,6 +23,8 @@ from stormsail.sagas.worker import Worker
 from stormsail.store import Connection, database_at, inspection, listing, reads
 from stormsail.store.records import FINISHED, Arguments, Record, RunRow, Snapshot, decode_arguments, encode
 from stormsail.testing.sandboxes import on_worker, transaction
+from stormsail.values.annotations import MASK
+from stormsail.values.failures import Failure
 
 Place = str | os.PathLike[str]
 
@@ -51,8 +53,15 @@ class _History(msgspec.Struct):
     def is_sensitive(self) -> bool:
         values = [*self.arguments.values()]
         for record in self.records:
-            values += [record.value] if record.value else (record.arguments or {}).values()
-        return any(value.masked is not None for value in values)
+            values += filter(None, [record.value, *(record.arguments or {}).values()])
+        failures = (record.failure for record in self.records if record.failure)
+        return any(value.masked is not None for value in values) or any(map(_holds_secret, failures))
+
+
+def _holds_secret(failure: Failure) -> bool:
+    """An exception's values have a masked form even when nothing in them is masked."""
+    values = filter(None, [failure.args, *failure.attributes.values()])
+    return any(MASK in value.shown() for value in values) or any(map(_holds_secret, failure.members))
 
 
 def _in_store(db: Connection, finished: int) -> Iterator[_History]:
