@@ -3,8 +3,12 @@
 import gc
 import sys
 
+_BRIEF = {"runs", "show", "locks", "status", "dependencies", "features", "actions", "advise"}
+
 
 def main() -> None:
+    if _BRIEF.intersection(sys.argv[1:2]):
+        gc.disable()  # These are mostly imports, which leave nothing to collect.
     from stormsail.console.cli import main
 
     try:
