@@ -88,7 +88,7 @@ def _call(saga: Saga[..., Any], raw: dict[str, msgspec.Raw], given: dict[str, An
     for name, parameter in signature.parameters.items():
         if name in raw:
             try:
-                values[name] = signature._codecs[name][0].load(Stored(raw[name]))
+                values[name] = signature.codecs()[name][0].load(Stored(raw[name]))
             except StormsailError as error:
                 raise InputError(str(error).replace("the stored value", f"argument {name!r}", 1)) from None
             _refuse_unknown_fields(given[name], values[name], name)

@@ -34,11 +34,6 @@ if TYPE_CHECKING:
 class Attempt:
     """Calls `done` on the event loop when it has ended, unless the loop itself is being shut down."""
 
-    value: Stored | None = None
-    copy: Any = None
-    error: Exception | None = None
-    hopeless = False  # Another attempt would end the same way.
-
     def __init__(
         self,
         command: Action,
@@ -47,6 +42,10 @@ class Attempt:
         worker: Worker,
         done: Callable[[Attempt], None],
     ) -> None:
+        self.value: Stored | None = None
+        self.copy: Any = None
+        self.error: Exception | None = None
+        self.hopeless = False  # Another attempt would end the same way.
         self.id = command.id
         self.run = run
         self.command = command
@@ -79,10 +78,7 @@ class Attempt:
         try:
             if self._interrupted:
                 raise asyncio.CancelledError
-            proceed: Callable[[], Any] = self._invoke
-            for interceptor in reversed(hooks.interceptors):
-                proceed = functools.partial(interceptor, self, proceed)
-            self._keep(await proceed())
+            self._keep(await (self._intercepted() if hooks.interceptors else self._invoke()))
         except Exception as error:
             self.error = error
             self.hopeless = self.hopeless or isinstance(error, UsageError)
@@ -94,14 +90,20 @@ class Attempt:
             )
         self._done(self)
 
+    def _intercepted(self) -> Any:
+        proceed: Callable[[], Any] = self._invoke
+        for interceptor in reversed(hooks.interceptors):
+            proceed = functools.partial(interceptor, self, proceed)
+        return proceed()
+
     def _invoke(self) -> Any:
         call = self._call
         args, kwargs = call.step.signature.spread(call.take_values())
         if self.undoing:
             args = (call.load(call.result), *args)
         if self._action.is_async:
-            return self._action.once(*call.instance, *args, **kwargs)
-        return self._on_thread(lambda: self._action.once(*call.instance, *args, **kwargs))
+            return self._action.once(*(call.instance + args), **kwargs)
+        return self._on_thread(functools.partial(self._action.once, *call.instance, *args, **kwargs))
 
     async def _on_thread(self, function: Callable[[], Any]) -> Any:
         heard: asyncio.Future[tuple[Any, BaseException | None]] = self._worker.loop.create_future()

@@ -12,7 +12,6 @@ import contextvars
 import functools
 import sys
 from asyncio import _get_running_loop, _set_running_loop, _unregister_task
-from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
@@ -56,11 +55,26 @@ def _refuse_as_completed() -> None:
         frame = frame.f_back
 
 
-class BodyLoop:
+def _refusing(name: str) -> Callable[..., NoReturn]:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise UsageError(
+            f"a saga's body is replayed, so it can do no I/O and set no asyncio timer (loop.{name}); "
+            "move that into a step, or use stormsail.sleep, a step's timeout or a deadline"
+        )
+
+    return refuse
+
+
+_RefusesAll: Any = type(
+    "_RefusesAll", (), {name: _refusing(name) for name in vars(asyncio.AbstractEventLoop) if name[0] != "_"}
+)
+
+
+class BodyLoop(_RefusesAll):  # type: ignore[misc]
     """As much of asyncio's loop interface as tasks and futures use."""
 
     def __init__(self) -> None:
-        self._ready: deque[tuple[Callable[..., object], tuple[Any, ...], contextvars.Context]] = deque()
+        self._ready: list[tuple[Callable[..., object], tuple[Any, ...], contextvars.Context]] = []
         self._tasks: list[asyncio.Task[Any]] = []
         _loaded.add(self)
 
@@ -70,12 +84,12 @@ class BodyLoop:
         if not ready:
             return
         outer = _get_running_loop()
-        _set_running_loop(self)  # type: ignore[arg-type]
+        _set_running_loop(self)
         try:
-            while ready:
-                callback, args, context = ready.popleft()
+            for callback, args, context in ready:  # It grows meanwhile.
                 context.run(callback, *args)
         finally:
+            ready.clear()
             _set_running_loop(outer)
 
     def unload(self) -> bool:
@@ -96,7 +110,7 @@ class BodyLoop:
         self._ready.append((callback, args, contextvars.copy_context() if context is None else context))
 
     def create_future(self) -> asyncio.Future[Any]:
-        return asyncio.Future(loop=self)  # type: ignore[arg-type]
+        return asyncio.Future(loop=self)
 
     def create_task(self, coroutine: Coroutine[Any, Any, Any], **options: Any) -> asyncio.Task[Any]:
         task: asyncio.Task[Any]
@@ -104,7 +118,7 @@ class BodyLoop:
             _refuse_as_completed()
             task = _Branch(len(self._tasks), coroutine, loop=self, **options)
         else:  # The body's own is in no set, and a plain task is quicker.
-            task = asyncio.Task(coroutine, loop=self, **options)  # type: ignore[arg-type]
+            task = asyncio.Task(coroutine, loop=self, **options)
         self._tasks.append(task)
         return task
 
@@ -119,15 +133,3 @@ class BodyLoop:
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """An error that the body never looked at is in the run's history already."""
-
-    def __getattr__(self, name: str) -> Callable[..., NoReturn]:
-        if name.startswith("_") or not hasattr(asyncio.AbstractEventLoop, name):
-            raise AttributeError(name)
-
-        def refuse(*args: object, **kwargs: object) -> NoReturn:
-            raise UsageError(
-                f"a saga's body is replayed, so it can do no I/O and set no asyncio timer (loop.{name}); "
-                "move that into a step, or use stormsail.sleep, a step's timeout or a deadline"
-            )
-
-        return refuse

@@ -65,10 +65,10 @@ class Catalog:
                 continue
             seen.add(id(found))
             if isinstance(found, Step):
-                found.signature.check()
+                found.signature.codecs()
                 self.steps.admit(found)
             elif isinstance(found, Saga):
-                found.signature.check()
+                found.signature.codecs()
                 frontier.append(found.only_step or found.function)
             else:
                 frontier += _mentioned(found)

@@ -18,34 +18,40 @@ if TYPE_CHECKING:
 
 
 class Command:
+    __slots__ = ("abandoned", "future", "id", "name", "scope", "started")
+
     kind: ClassVar[str]
-    name = ""
 
     # The machine sets these.
     id: str
     scope: Scope
-    future: asyncio.Future[Any] | None = None
-    started: Record | None = None
-    abandoned = False  # The body no longer wants it.
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.future: asyncio.Future[Any] | None = None
+        self.started: Record | None = None
+        self.abandoned = False  # The body no longer wants it.
 
     def load(self, stored: Stored | None) -> Any:
         return None
 
 
 class StepCall(Command):
+    __slots__ = ("_copies", "arguments", "instance", "result", "step", "undone", "waiting_for_undo")
+
     kind = "step"
-    result: Stored | None = None  # None if it failed.
-    waiting_for_undo: tuple[asyncio.Future[None], ...] = ()
 
     def __init__(
         self, step: Step[..., Any], instance: tuple[Any, ...], arguments: Arguments, copies: Values | None
     ) -> None:
-        self.name = step.name
+        Command.__init__(self, step.name)
         self.step = step
         self.instance = instance
         self.arguments = arguments
         self._copies = copies
+        self.result: Stored | None = None  # None if it failed.
         self.undone = False
+        self.waiting_for_undo: tuple[asyncio.Future[None], ...] = ()
 
     @property
     def likeness(self) -> tuple[str, str]:
@@ -64,7 +70,7 @@ class UndoCall(Command):
     kind = "undo"
 
     def __init__(self, target: StepCall) -> None:
-        self.name = target.name
+        super().__init__(target.name)
         self.id = "undo" + target.id.removeprefix("step")
         self.scope = target.scope
         self.step = target.step
@@ -81,7 +87,7 @@ class InnerFailure(Command):
     kind = "saga"
 
     def __init__(self, name: str, failed: Scope, error: Exception) -> None:
-        self.name = name
+        super().__init__(name)
         self.failed = failed
         self.error = error
 
@@ -94,6 +100,7 @@ class Sleep(Command):
     kind = "sleep"
 
     def __init__(self, seconds: float) -> None:
+        super().__init__()
         self.seconds = seconds
 
 
@@ -108,7 +115,7 @@ class Receive(_Typed):
     kind = "receive"
 
     def __init__(self, name: str, codec: Codec, seconds: float | None) -> None:
-        self.name = name
+        super().__init__(name)
         self.codec = codec
         self.seconds = seconds
 
@@ -117,7 +124,7 @@ class RecordValue(_Typed):
     kind = "record"
 
     def __init__(self, name: str, codec: Codec, produce: Callable[[], Any]) -> None:
-        self.name = name
+        super().__init__(name)
         self.codec = codec
         self.produce = produce
 
@@ -126,7 +133,7 @@ class Spawn(_Typed):
     kind = "spawn"
 
     def __init__(self, call: Call[Any], codec: Codec) -> None:
-        self.name = call.saga.name
+        super().__init__(call.saga.name)
         self.codec = codec
         self.call = call
 
@@ -135,7 +142,7 @@ class Publish(Command):
     kind = "publish"
 
     def __init__(self, name: str, value: Stored) -> None:
-        self.name = name
+        super().__init__(name)
         self.value = value
 
 
@@ -143,7 +150,7 @@ class Lock(Command):
     kind = "lock"
 
     def __init__(self, keys: tuple[str, ...], shared: bool, seconds: float | None) -> None:
-        self.name = ", ".join(keys) + (" (shared)" if shared else "")
+        super().__init__(", ".join(keys) + (" (shared)" if shared else ""))
         self.keys = keys
         self.shared = shared
         self.seconds = seconds

@@ -171,7 +171,7 @@ class Execution:
             self._break_down(error)
 
     def _act_on(self, reply: Reply | StormsailError, turn: Turn, ended: int) -> None:
-        if isinstance(reply, StormsailError):
+        if not isinstance(reply, Reply):
             self._break_down(reply)
         elif reply.verdict == "written":
             self._commit(turn, reply)
@@ -199,7 +199,8 @@ class Execution:
         self._progress.line.answer = reply.lock
         if reply.lock is not None:
             self.wake()
-        self.hear_of_mail(reply.mail)
+        if reply.mail:
+            self.hear_of_mail(reply.mail)
         if write.state is not None:
             self._committed = write.state
             self.answered = write.state.answer is not None

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections import deque
+import heapq
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +63,8 @@ class Machine:
         self._counts: dict[str, int] = {}
         self._starts: dict[str, Record] = {}
         # Failures come first, so that no sibling pivots past one. Steps come last, so none begins in vain.
-        self._fresh: tuple[deque[Command], ...] = (deque(), deque(), deque())
+        self._fresh: list[tuple[int, int, Command]] = []
+        self._entered = 0
 
     def begin(self, body: Callable[[], Awaitable[tuple[Stored, Any]]], log: list[Record]) -> None:
         self._starts = {record.id: record for record in log if record.event == "started"}
@@ -89,11 +90,9 @@ class Machine:
     def unload(self) -> None:
         self.root.closed = self._undoing = True
         if self.loop.unload():
-            # Undo the cycles, so that the run is freed now and gives the garbage collector no work.
-            vars(self.root).clear()
-            self.pending.clear()
+            self.root.dissolve()
             self.unawaited.dismiss()
-            self._fresh = ()
+            self._fresh.clear()
 
     async def ask(self, scope: Scope, command: Command) -> Any:
         """Issue a command from the body, and wait for its record."""
@@ -131,15 +130,14 @@ class Machine:
 
     @property
     def has_fresh(self) -> bool:
-        return any(self._fresh) and any(c.id in self.pending for queue in self._fresh for c in queue)
+        return bool(self._fresh) and any(command.id in self.pending for *_, command in self._fresh)
 
     def next_fresh(self) -> Command | None:
         """A pending command that the caller has not been given yet."""
-        for queue in self._fresh:
-            while queue:
-                command = queue.popleft()
-                if command.id in self.pending:
-                    return command
+        while self._fresh:
+            command = heapq.heappop(self._fresh)[2]
+            if command.id in self.pending:
+                return command
         return None
 
     def apply(self, record: Record, live: Any = NOT_LIVE) -> None:
@@ -195,7 +193,9 @@ class Machine:
             scope.pending[command.id] = command
         is_action = isinstance(command, ACTIONS)
         self.actions += is_action
-        self._fresh[2 if is_action else 0 if isinstance(command, InnerFailure) else 1].append(command)
+        self._entered += 1
+        rank = 2 if is_action else 0 if isinstance(command, InnerFailure) else 1
+        heapq.heappush(self._fresh, (rank, self._entered, command))
         if (
             command.started is not None
             and isinstance(command, StepCall)

@@ -58,6 +58,8 @@ class Run(Generic[T]):
 
     async def result(self, timeout: validate.Duration | None = None) -> T:
         """What the saga returned, or its exception. Running out of time here does nothing to the run."""
+        if timeout is None:
+            return await self._result()
         return await within(self._worker(), timeout, self._result, f"run {self.id!r} gave no result")
 
     async def _result(self) -> T:

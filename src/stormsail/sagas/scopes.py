@@ -33,6 +33,12 @@ class Scope:
                 return scope
         return None
 
+    def dissolve(self) -> None:
+        """Break its cycles, so that the run is freed now and gives the garbage collector no work."""
+        self.pending.clear()
+        self.effects.clear()
+        del self.machine, self.lineage
+
     def next_effect(self) -> StepCall | None:
         while self.effects:
             effect = self.effects.pop()

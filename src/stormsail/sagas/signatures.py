@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import typing
 from collections.abc import Callable, Mapping
@@ -39,13 +38,16 @@ class Signature:
         self._inspected = inspect.Signature(parameters[self.is_method :])
         self.parameters = self._inspected.parameters
         self._all_positional = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in self.parameters.values())
+        self._names = tuple(self.parameters)
+        self._codecs: dict[str, tuple[Codec, str]] = {}
 
-    @functools.cached_property
-    def _codecs(self) -> dict[str, tuple[Codec, str]]:
-        # Not at definition, when a class that an annotation names may not exist yet.
-        return {
-            name: self._codec(name, f"argument {name!r} of {self._title}") for name in self.parameters
-        } | {"return": self._codec("return", f"the result of {self._title}")}
+    def codecs(self) -> dict[str, tuple[Codec, str]]:
+        """For each parameter and for "return", with the words that name it. Raises UnstorableError."""
+        if not self._codecs:  # Not at definition, when a class that an annotation names may not exist yet.
+            self._codecs = {
+                name: self._codec(name, f"argument {name!r} of {self._title}") for name in self._names
+            } | {"return": self._codec("return", f"the result of {self._title}")}
+        return self._codecs
 
     def _codec(self, name: str, what: str) -> tuple[Codec, str]:
         try:
@@ -59,25 +61,19 @@ class Signature:
         except UnstorableError as error:
             raise UnstorableError(f"{what}: {error}") from None
 
-    def check(self) -> None:
-        """Raises UnstorableError for an annotation that cannot be stored."""
-        _ = self._codecs
-
     @property
     def result(self) -> tuple[Codec, str]:
-        return self._codecs["return"]
+        return self.codecs()["return"]
 
     def store(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Arguments, Values]:
         """The stored arguments, and copies of them as a replay would see them."""
-        if self._all_positional and not kwargs and len(args) == len(self.parameters):
-            named: Any = zip(self.parameters, args, strict=False)
-        else:
-            named = self._bind(args, kwargs).items()
-        codecs = self._codecs
+        if kwargs or len(args) != len(self._names) or not self._all_positional:
+            args = tuple(self._bind(args, kwargs).values())
+        codecs = self._codecs or self.codecs()
         stored, copies = {}, {}
-        for name, value in named:
+        for place, name in enumerate(self._names):
             codec, what = codecs[name]
-            stored[name], copies[name] = codec.store(value, what)
+            stored[name], copies[name] = codec.store(args[place], what)
         return stored, copies
 
     def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Values:
@@ -95,7 +91,7 @@ class Signature:
         values = {}
         for name, parameter in self.parameters.items():
             if name in stored:
-                values[name] = self._codecs[name][0].load(stored[name])
+                values[name] = self.codecs()[name][0].load(stored[name])
             elif parameter.default is not _Parameter.empty:
                 values[name] = parameter.default
             else:

@@ -66,7 +66,8 @@ class Summary:
             return state
         if decision is not None and (progress.actions.blocked or any(wait.until for wait in waits)):
             self._answer(state, decision, turn)
-        turn.wake_at = self._next_moment(progress, turn, waits)
+        if waits or progress.deadline is not None or progress.stopped_at is not None:
+            turn.wake_at = self._next_moment(progress, turn, waits)
         if busy:
             self._idle_since = None
         elif leaving or self._should_unload(machine.issued, turn):

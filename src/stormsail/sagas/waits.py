@@ -83,7 +83,7 @@ class Line:
         self._machine = machine
         self._stored = stored
         self._optimistic = optimistic
-        self.requests: deque[Lock] = deque()
+        self.requests: list[Lock] = []
         self.wait: Wait | None = None  # While the first request is in the store's line.
         self.used = False  # So there may be locks to free at the end.
         self.asking = False
@@ -117,7 +117,7 @@ class Line:
 
     def review(self, turn: Turn) -> None:
         while self.requests and self._is_over(self.requests[0], turn):
-            self.requests.popleft()
+            del self.requests[0]
             self.wait = self.answer = None
             self.asking = False
 
