@@ -20,6 +20,7 @@ from stormsail.store.database import BlockedError, real_time
 from stormsail.store.transactions import Job, Reader, log
 
 _MAX_BATCH = 1000
+_WORTH_HALVING = 40
 _BLOCKED_SECONDS = 1
 
 
@@ -70,6 +71,7 @@ class ThreadLane(Lane):
         self._chore = chore
         self._blocked: list[Job] = []
         self._retry_at = math.inf
+        self._last_took = 0.0
         self._last: Job | None = None
         self._queue: SimpleQueue[list[Job] | None] = SimpleQueue()
         self._ended = asyncio.Event()
@@ -105,20 +107,28 @@ class ThreadLane(Lane):
         """Whether the lane is closing. A method of its own, so that an idle thread keeps no job alive."""
         jobs: list[Job] = []
         closing = False
+        idle_since = real_time()
         with contextlib.suppress(Empty):
-            more = self._queue.get(timeout=max(0, until - real_time()))
+            more = self._queue.get(timeout=max(0, until - idle_since))
             while more is not None:
                 jobs += more
                 if len(jobs) >= _MAX_BATCH or self._queue.empty():
                     break
                 more = self._queue.get()
             closing = more is None
+        # Runs that move in step would leave the loop and this thread to take turns. In halves, the loop
+        # works on one while the other commits. That pays unless a commit takes longer than the loop does.
+        if len(jobs) >= _WORTH_HALVING and real_time() - idle_since > self._last_took / 2:
+            self._perform(jobs[: len(jobs) // 2])
+            del jobs[: len(jobs) // 2]
         if jobs:
             self._perform(jobs)
         return closing
 
     def _perform(self, jobs: list[Job]) -> None:
+        began = real_time()
         results = self._performer.perform(jobs)
+        self._last_took = real_time() - began
         if BlockedError in map(type, results):
             # It waits for a transaction that may stay open for long, so the others go on without it.
             pairs = list(zip(jobs, results, strict=True))
