@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures.thread
 import contextlib
 import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar, cast
 
 from stormsail import sagas
 from stormsail.errors import EngineClosedError, UsageError
@@ -21,12 +21,17 @@ _hosts: set[Host] = set()
 _inherited: list[Host] = []  # Kept, so that a child never finalises its parent's connections.
 
 
+def _closed() -> EngineClosedError:
+    return EngineClosedError("the engine has closed; its runs are in the store")
+
+
 class Host:
     def __init__(self, engine: sagas.Engine) -> None:
         self.engine = engine
         self.pid = os.getpid()
         self._opened: Future[None] = Future()
         self._closed: Future[None] = Future()
+        self._callers: dict[SimpleQueue[Any], asyncio.Task[None] | None] = {}
         self._thread = threading.Thread(target=self._serve, name="stormsail-engine", daemon=True)
         _watch_process()
         self._thread.start()
@@ -40,6 +45,8 @@ class Host:
             (self._closed if self._opened.done() else self._opened).set_exception(error)
         else:
             self._closed.set_result(None)
+        for answers in list(self._callers):  # Their requests reached the loop as it stopped.
+            answers.put((None, _closed()))
 
     async def _keep_open(self) -> None:
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
@@ -57,19 +64,30 @@ class Host:
             raise UsageError(
                 "a saga's body or an `async def` step cannot wait on its own blocking engine; use spawn(...)"
             )
-        coroutine = start(self.engine)
+        answers: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+        async def ask() -> None:
+            try:
+                answers.put((await start(self.engine), None))
+            except Exception as error:
+                answers.put((None, error))
+
+        def begin() -> None:
+            if answers in self._callers:  # Which also keeps the task alive.
+                self._callers[answers] = asyncio.Task(ask(), loop=self._loop)
+
+        self._callers[answers] = None
         try:
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            self._loop.call_soon_threadsafe(begin)
         except RuntimeError:
-            coroutine.close()
-            raise EngineClosedError("the engine has just closed") from None
-        # A request that reaches the loop as it stops is never answered.
-        either: list[Future[Any]] = [future, self._closed]
-        concurrent.futures.wait(either, return_when="FIRST_COMPLETED")
-        with contextlib.suppress(CancelledError):
-            if future.done():
-                return future.result()
-        raise EngineClosedError("the engine has closed; its runs are in the store")
+            answers.put((None, _closed()))
+        try:
+            value, error = answers.get()
+        finally:
+            del self._callers[answers]
+        if error is not None:
+            raise error
+        return cast(T, value)
 
     def close(self) -> None:
         if self.usable:
@@ -89,6 +107,8 @@ def _watch_process() -> None:
     def disown() -> None:
         _inherited.extend(_hosts)
         _hosts.clear()
+
+    import concurrent.futures.thread  # noqa: F401 - its own exit hook must come after this one
 
     # By the time atexit runs, steps could start no thread and resolve no name, and would fail for that.
     with contextlib.suppress(RuntimeError):

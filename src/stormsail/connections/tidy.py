@@ -8,10 +8,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+_NOTHING = contextlib.nullcontext()
+
+
+def tidy_django() -> contextlib.AbstractContextManager[None]:
+    """Close this thread's broken or expired connections, before and after. Without Django it does nothing."""
+    return _tidying() if "django" in sys.modules else _NOTHING
+
 
 @contextlib.contextmanager
-def tidy_django() -> Iterator[None]:
-    """Close this thread's broken or expired connections, before and after. Without Django it does nothing."""
+def _tidying() -> Iterator[None]:
     _tidy()
     try:
         yield

@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -106,26 +107,34 @@ class Attempt:
         return self._on_thread(functools.partial(self._action.once, *call.instance, *args, **kwargs))
 
     async def _on_thread(self, function: Callable[[], Any]) -> Any:
-        heard: asyncio.Future[tuple[Any, BaseException | None]] = self._worker.loop.create_future()
-        ended: Future[None] = Future()
+        worker = self._worker
+        heard: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=worker.loop)
         context = contextvars.copy_context()
+        unbegun = threading.Lock()  # Whoever takes it first decides whether the function runs.
+        straggler: Future[None] | None = None
+        ended = False
 
         def work() -> None:
-            result: tuple[Any, BaseException | None]
-            if ended.set_running_or_notify_cancel():
+            if unbegun.acquire(False):
                 try:
-                    result = context.run(function), None
+                    worker.from_thread(hear, context.run(function), None)
                 except BaseException as error:
-                    result = None, error
-                ended.set_result(None)
-                self._worker.from_thread(resolve, heard, result)
+                    worker.from_thread(hear, None, error)
 
-        self._worker.pool.submit(work)
+        def hear(value: Any, error: BaseException | None) -> None:
+            nonlocal ended
+            ended = True
+            resolve(heard, (value, error))
+            if straggler is not None:
+                straggler.set_result(None)
+
+        worker.pool.submit(work)
         try:
             value, error = await heard
         except asyncio.CancelledError:
-            if not ended.cancel():
-                self.context.stragglers.append(ended)
+            if not unbegun.acquire(False) and not ended:
+                straggler = Future()
+                self.context.stragglers.append(straggler)
             raise
         if error is not None:
             raise error

@@ -61,6 +61,7 @@ WHERE (SELECT TRUE FROM stormsail.locks WHERE key = wanted LIMIT 1);
 -- name: try_writes
 -- A whole commit, if nothing about it needs deciding: each run is as its worker expects, each new id and
 -- each key is free, and nobody waits for a key that is given up. Otherwise it changes nothing and gives no row.
+-- A part within {if list} is left out when that list is empty, since the server would still set it up.
 WITH fenced AS MATERIALIZED (
     SELECT found.* FROM jsonb_array_elements(:expected::jsonb) AS expected, LATERAL (
         SELECT id, mail FROM stormsail.runs
@@ -70,31 +71,31 @@ WITH fenced AS MATERIALIZED (
     ) AS found
 ), verdict AS MATERIALIZED (
     SELECT (SELECT count(*) FROM fenced) = jsonb_array_length(:expected::jsonb)
-       AND NOT EXISTS (SELECT FROM stormsail.runs WHERE id IN (:ids) ORDER BY id OFFSET 0)
-       AND NOT EXISTS ({keys_in_use})
-       AND NOT EXISTS ({keys_awaited_from}) AS allowed
+       {if ids} AND NOT EXISTS (SELECT FROM stormsail.runs WHERE id IN (:ids) ORDER BY id OFFSET 0) {end}
+       {if keys} AND NOT EXISTS ({keys_in_use}) {end}
+       {if runs} AND NOT EXISTS ({keys_awaited_from}) {end} AS allowed
 ), renewed AS (
     {renew_lease}
-), created AS (
+) {if created}, created AS (
     {insert_runs} RETURNING id, number
-), logged AS (
+) {end}, logged AS (
     INSERT INTO stormsail.log (run, position, records)
     SELECT
         coalesce(
-            ((SELECT jsonb_object_agg(id, number) FROM created) ->> (entry ->> 0))::bigint,
+            {if created} ((SELECT jsonb_object_agg(id, number) FROM created) ->> (entry ->> 0))::bigint, {end}
             (SELECT number FROM stormsail.runs WHERE id = entry ->> 0)
         ),
         (entry ->> 1)::integer, entry ->> 2
     FROM jsonb_array_elements(:entries::jsonb) AS entry WHERE {allowed}
-), updated AS (
+) {if updated}, updated AS (
     {update_runs}
-), held AS (
+) {end} {if holds}, held AS (
     INSERT INTO stormsail.locks (key, ticket, run, shared)
     SELECT hold ->> 0, 0, hold ->> 1, (hold ->> 2)::boolean FROM jsonb_array_elements(:holds::jsonb) AS hold
     WHERE {allowed} ORDER BY 1
-), freed AS (
+) {end} {if runs}, freed AS (
     {free_locks} AND {allowed}
-)
+) {end}
 SELECT (SELECT json_object_agg(id, mail) FROM fenced WHERE mail > 0) FROM verdict WHERE allowed;
 
 -- name: claim_runs

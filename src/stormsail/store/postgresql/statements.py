@@ -13,6 +13,7 @@ from stormsail.store.database import named_queries
 
 _NOW = "CAST(extract(epoch FROM clock_timestamp()) * 1000 AS bigint)"
 _QUOTED_OR_PARAMETER = re.compile(r"'[^']*'|(?<!:):([a-z_]\w*)(?=(::json)?)")
+_OPTIONAL = re.compile(r"\{if (\w+)\}(.*?)\{end\}", re.DOTALL)
 _TYPES: dict[type, int] = {bool: 16, int: 20, float: 701}  # The server infers the rest.
 _to_json = msgspec.json.Encoder().encode
 
@@ -25,9 +26,9 @@ class Statement(NamedTuple):
 
 
 @functools.cache
-def _template(query: str) -> tuple[bytes, dict[str, bool]]:
+def _template(query: str, empty: tuple[str, ...]) -> tuple[bytes, dict[str, bool]]:
     """The SQL, and its parameters in order, with whether each is JSON."""
-    sql = named_queries("postgresql")[query]
+    sql = _OPTIONAL.sub(lambda part: "" if part[1] in empty else part[2], named_queries("postgresql")[query])
     sql = sql.replace("{allowed}", "(SELECT allowed FROM verdict)" if query == "try_writes" else "TRUE")
     sql = re.sub(r"IN \((:\w+)\)", r"= ANY (\1)", re.sub(r"NOT IN \((:\w+)\)", r"<> ALL (\1)", sql))
     names: dict[str, bool] = {}
@@ -42,7 +43,7 @@ def _template(query: str) -> tuple[bytes, dict[str, bool]]:
 
 
 def statement(query: str, parameters: Mapping[str, Any]) -> Statement:
-    sql, names = _template(query)
+    sql, names = _template(query, tuple([name for name, value in parameters.items() if value == []]))
     types = tuple([_TYPES.get(type(parameters[name]), 0) for name in names])
     return Statement(query, sql, types, [_text(parameters[name], json) for name, json in names.items()])
 

@@ -39,8 +39,8 @@ class Wire:
         self._socket = self._libpq.socket
         self._loader = Transformer(connection)
         self._selector = _Selector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
-        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._events = self._selector.register(self._socket, selectors.EVENT_READ).events
+        self._prepared: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         self.prepares = False
         self.usable = True
         self.greeted_as = self._libpq.backend_pid
@@ -70,7 +70,7 @@ class Wire:
             elif name is None:
                 rows.append([])
             elif result.status == ExecStatus.COMMAND_OK:
-                self._prepared[statement.query, statement.types] = name
+                self._prepared[statement.sql, statement.types] = name
         self._loader.set_pgresult(None)
         self.usable = True
         if error is not None:
@@ -81,10 +81,10 @@ class Wire:
         """What each result will answer, last first: a statement, or its preparing under a name."""
         libpq = self._libpq
         sent: list[tuple[Statement, bytes | None]] = []
-        fresh: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        fresh: dict[tuple[bytes, tuple[int, ...]], bytes] = {}
         for statement in statements:
             if self.prepares:
-                key = statement.query, statement.types
+                key = statement.sql, statement.types
                 name = self._prepared.get(key) or fresh.get(key)
                 if name is None:
                     name = fresh[key] = b"s%d" % (len(self._prepared) + len(fresh))
@@ -107,7 +107,8 @@ class Wire:
                 raise psycopg.OperationalError(f"the connection was lost: {error}")
 
     def _wait(self, events: int, patience: float) -> None:
-        self._selector.modify(self._socket, events)
+        if events != self._events:
+            self._events = self._selector.modify(self._socket, events).events
         if not self._selector.select(patience):
             raise TimeoutError(f"the server was silent for {patience:.3g} s")
         self._libpq.consume_input()
