@@ -1,6 +1,7 @@
 """Sagas of other shapes and sizes: `python -m benchmarks.shapes`.
 
-Each is timed at two sizes, ten times apart. The larger may take ten times as long, plus a fifth for noise.
+Each is timed once at full size and ten times at a tenth, so that checkpoints and garbage collection fall on
+both alike. The larger may take ten times as long, plus a fifth for noise.
 """
 
 import asyncio
@@ -164,8 +165,8 @@ async def measure(store, url):
             report(f"{store}, one uncontended lock", f"costs {cost:.0%} of throughput", cost <= LOCK_COST)
         )
         for work, (size, time_it) in SHAPES.items():
-            small = statistics.median([await time_it(engine, size) for _ in range(ROUNDS)])
-            large = min([await time_it(engine, size * 10) for _ in range(2)])
+            small = statistics.mean([await time_it(engine, size) for _ in range(10)])
+            large = await time_it(engine, size * 10)
             figure = f"{large * 1000:>7,.0f} ms, {large / small:.1f}x the time of a tenth"
             met.append(report(f"{store}, {size * 10:,} {work}", figure, large / small <= LINEAR))
     return all(met)

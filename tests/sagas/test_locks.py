@@ -227,3 +227,17 @@ async def test_a_def_saga_locks_and_pivots_whichever_module_it_imports_them_from
     await engine.start(holder())
     with pytest.raises(LockedError):
         await engine.run(trip())
+
+
+async def test_a_crowd_of_callers_in_another_process_all_hear_their_results(open_engine):
+    @saga
+    async def visit() -> None:
+        await lock("k", wait=600)
+
+    engine, web = await open_engine(hold, visit), await open_engine(visit, work=False)
+    first = await holding(engine, "first", ["k"])
+    runs = await asyncio.gather(*(web.start(visit()) for _ in range(80)))
+    endings = asyncio.gather(*(run.wait() for run in runs))
+    await quiet(web)
+    await finish(engine, first)
+    assert await endings == ["completed"] * 80

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from stormsail.sagas.worker import Worker
 
 _CLAIM_AT_ONCE = 250
+_FEW_WATCHED = 50
+_REST_PER_WATCHED = 0.0001  # Seconds: some thirty times what it costs to ask.
 
 
 class Lookout:
@@ -31,6 +33,8 @@ class Lookout:
         self._room = concurrency
         self._backlog = False  # Runs are due, and there is no room for them.
         self._timer: Timer | None = None
+        self._resting: Timer | None = None
+        self._skipped = False
         self.news = asyncio.Event()
         self.looking = False
         self.claiming = False
@@ -88,7 +92,7 @@ class Lookout:
         }
         throttles = self._throttles.copy()
         sagas = [saga for saga in worker.catalog.sagas if saga not in throttles] if self._concurrency else []
-        run_ids, keys = worker.watchers.polled_runs(), list(worker.watchers.keys)
+        run_ids, keys = self._watched()
         if not (self._concurrency or run_ids or keys):
             return
         owner = worker.store.worker if self._concurrency else None
@@ -103,6 +107,22 @@ class Lookout:
             news = await worker.store.read(reads.news, None, [saga], [], [])
             again = min(again, await self._claim_due([saga], news.next_wake, throttle))
         self._look_again_at(again)
+
+    def _watched(self) -> tuple[list[str], list[str]]:
+        """What to ask about. A long list is asked less often, or each hand-over would cost its length."""
+        watchers, loop = self._worker.watchers, self._worker.loop
+        if self._resting is not None:
+            self._skipped = True
+            return [], []
+        if (count := len(watchers.runs) + len(watchers.keys)) > _FEW_WATCHED:
+            self._resting = loop.call_later(count * _REST_PER_WATCHED, self._end_rest)
+        return watchers.polled_runs(), list(watchers.keys)
+
+    def _end_rest(self) -> None:
+        self._resting = None
+        if self._skipped:
+            self._skipped = False
+            self.news.set()
 
     async def _claim_due(
         self, sagas: list[str], next_wake: int | None, throttle: Throttle | None = None

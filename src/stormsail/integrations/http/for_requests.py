@@ -79,11 +79,13 @@ class _Limits(urllib3.Timeout):
 
     @property
     def connect_timeout(self) -> Any:
-        return max(min(self._connect, self.ends - clock.active.monotonic()), _MOMENT)
+        left = self.ends - clock.active.monotonic()
+        return self._connect if self._connect < left else left if left > _MOMENT else _MOMENT
 
     @property
     def read_timeout(self) -> Any:
-        return max(min(self._read, self.ends - clock.active.monotonic()), _MOMENT)
+        left = self.ends - clock.active.monotonic()
+        return self._read if self._read < left else left if left > _MOMENT else _MOMENT
 
     def read_into(self, connection: socket.socket, buffer: Any) -> int:
         """A socket's timeout is for each read, so a body that trickles would hold the request for ever."""
