@@ -39,7 +39,7 @@ def test_every_query_searches_an_index_by_its_first_column(url, join, runs):
             db.execute("SELECT relname, pg_get_indexdef(oid, 1, TRUE) FROM pg_class WHERE relkind = 'i'")
         )
         for query in sorted(set(re.findall(r"-- name: (\w+)", text))):
-            sql, names = _template(query)
+            sql, names = _template(query, ())
             if b"stormsail." not in sql:
                 continue
             numbers = ("lease", "commit_number", "changes")

@@ -22,8 +22,8 @@ def race(url, join, monkeypatch):
     wait = b"pg_advisory_xact_lock_shared(hashtext(current_setting('application_name')))"
     gate = b"::jsonb || (SELECT '[]'::jsonb FROM %s)) AS expected," % wait
 
-    def gated(query):
-        text, names = template(query)
+    def gated(*variant):
+        text, names = template(*variant)
         return text.replace(batch, gate), names
 
     monkeypatch.setattr(statements, "_template", gated)
