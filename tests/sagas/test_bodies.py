@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from stormsail import UsageError, receive, saga, step, task
+from stormsail import UsageError, current_step, receive, saga, step, task
 from tests.sagas.support import quiet
 
 
@@ -25,6 +25,15 @@ async def test_an_async_saga_behind_a_plain_decorator_runs(open_engine, journal)
         return await book()
 
     assert await (await open_engine(trip)).run(trip()) == "BOOK"
+
+
+async def test_an_async_step_behind_a_plain_decorator_runs(open_engine):
+    @task
+    @plainly_decorated
+    async def whose() -> str:
+        return current_step().run_id
+
+    assert await (await open_engine(whose)).run(whose(), id="t") == "t"
 
 
 async def test_a_step_that_was_never_awaited_fails_the_saga(open_engine, journal):

@@ -6,9 +6,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from stormsail import outcome
@@ -23,6 +21,7 @@ from stormsail.errors import (
 )
 from stormsail.sagas import hooks
 from stormsail.sagas.commands import Action, StepCall
+from stormsail.sagas.thread_job import ThreadJob
 from stormsail.store.changes import NewRun
 from stormsail.store.records import RunRow
 from stormsail.store.store import resolve
@@ -63,32 +62,69 @@ class Attempt:
         self._done = done
         self._interrupted = False
         self._entered = False
-        # A clean context, since after a crash there would be no caller's to inherit.
-        self.task = asyncio.Task(self._run(), loop=worker.loop, context=contextvars.Context())
+        self.ended = False
+        self.task: asyncio.Task[None] | None = None
+        self._job: ThreadJob | None = None
+        if action.is_async or hooks.interceptors:
+            self._await(self._intercepted if hooks.interceptors else self._call_function)
+        else:  # With no task in between, which would cost two turns of the loop.
+            self._job = ThreadJob(worker, self._variables(), self._call_function, self._hear_thread)
 
     def interrupt(self) -> None:
         """Cancel a coroutine. A function on a thread cannot be stopped, and becomes a straggler."""
-        if not self._interrupted:
-            self._interrupted = True
-            if self._entered:
-                self.task.cancel()
+        if self._interrupted or self.ended:
+            return
+        self._interrupted = True
+        if self.task is None:
+            assert self._job is not None
+            self._job.abandon(self.context.stragglers)
+            self._end(None, asyncio.CancelledError())
+        elif self._entered:
+            self.task.cancel()
 
-    async def _run(self) -> None:
+    def _variables(self) -> contextvars.Context:
+        """A clean context, since after a crash there would be no caller's to inherit."""
+        variables = contextvars.Context()
+        variables.run(step_attempt.set, self.context)
+        return variables
+
+    def _await(self, begin: Callable[[], Any]) -> None:
+        self.task = asyncio.Task(self._run(begin), loop=self._worker.loop, context=self._variables())
+
+    async def _run(self, begin: Callable[[], Any]) -> None:
         self._entered = True
-        step_attempt.set(self.context)
         try:
             if self._interrupted:
                 raise asyncio.CancelledError
-            self._keep(await (self._intercepted() if hooks.interceptors else self._invoke()))
-        except Exception as error:
-            self.error = error
-            self.hopeless = self.hopeless or isinstance(error, UsageError)
-        except (asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
-            if self.task.cancelling() and not self._interrupted:
+            result = await begin()
+        except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+            assert self.task is not None
+            if not isinstance(error, Exception) and self.task.cancelling() and not self._interrupted:
                 raise  # The process is ending. That is a crash, not the step's failure.
+            self._end(None, error)
+        else:
+            self._end(result, None)
+
+    def _hear_thread(self, value: Any, error: BaseException | None) -> None:
+        if inspect.iscoroutine(value):  # An `async def` behind a plain decorator has not run yet.
+            self._await(lambda: value)
+        else:
+            self._end(value, error)
+
+    def _end(self, result: Any, error: BaseException | None) -> None:
+        if error is None and not self.undoing:
+            codec, what = self._call.step.signature.result
+            try:
+                self.value, self.copy = codec.store(result, what)
+            except UnstorableError as unstorable:
+                self.error, self.hopeless = unstorable, True
+        elif isinstance(error, Exception):
+            self.error, self.hopeless = error, self.hopeless or isinstance(error, UsageError)
+        elif error is not None:
             self.error = OutcomeUnknownError(
                 f"{self.command.kind} {self._call.name!r} was cut short by {type(error).__name__}"
             )
+        self.ended, self._job = True, None
         self._done(self)
 
     def _intercepted(self) -> Any:
@@ -98,58 +134,28 @@ class Attempt:
         return proceed()
 
     def _invoke(self) -> Any:
+        return self._call_function() if self._action.is_async else self._on_thread()
+
+    def _call_function(self) -> Any:
         call = self._call
         args, kwargs = call.step.signature.spread(call.take_values())
         if self.undoing:
             args = (call.load(call.result), *args)
-        if self._action.is_async:
-            return self._action.once(*(call.instance + args), **kwargs)
-        return self._on_thread(functools.partial(self._action.once, *call.instance, *args, **kwargs))
+        return self._action.once(*(call.instance + args), **kwargs)
 
-    async def _on_thread(self, function: Callable[[], Any]) -> Any:
-        worker = self._worker
-        heard: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.Future(loop=worker.loop)
-        context = contextvars.copy_context()
-        unbegun = threading.Lock()  # Whoever takes it first decides whether the function runs.
-        straggler: Future[None] | None = None
-        ended = False
-
-        def work() -> None:
-            if unbegun.acquire(False):
-                try:
-                    worker.from_thread(hear, context.run(function), None)
-                except BaseException as error:
-                    worker.from_thread(hear, None, error)
-
-        def hear(value: Any, error: BaseException | None) -> None:
-            nonlocal ended
-            ended = True
-            resolve(heard, (value, error))
-            if straggler is not None:
-                straggler.set_result(None)
-
-        worker.pool.submit(work)
+    async def _on_thread(self) -> Any:
+        heard: asyncio.Future[tuple[Any, BaseException | None]] = self._worker.loop.create_future()
+        job = ThreadJob(
+            self._worker, contextvars.copy_context(), self._call_function, lambda *end: resolve(heard, end)
+        )
         try:
             value, error = await heard
         except asyncio.CancelledError:
-            if not unbegun.acquire(False) and not ended:
-                straggler = Future()
-                self.context.stragglers.append(straggler)
+            job.abandon(self.context.stragglers)
             raise
         if error is not None:
             raise error
-        if inspect.iscoroutine(value):  # An `async def` behind a plain decorator has not run yet.
-            value = await value
-        return value
-
-    def _keep(self, result: Any) -> None:
-        if not self.undoing:
-            codec, what = self._call.step.signature.result
-            try:
-                self.value, self.copy = codec.store(result, what)
-            except UnstorableError:
-                self.hopeless = True
-                raise
+        return await value if inspect.iscoroutine(value) else value
 
     @property
     def rejected(self) -> bool:

@@ -22,7 +22,7 @@ def busy_with(worker: Worker) -> str | None:
         if execution._stragglers:
             return f"a timed-out function of run {execution.run.id!r}"
         for attempt in list(execution._attempts.values()):
-            if not attempt.task.done() and attempt.context._identity not in parked:
+            if not attempt.ended and attempt.context._identity not in parked:
                 return f"{attempt.command.kind} {attempt.context.name!r} of run {execution.run.id!r}"
     return None
 
