@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from stormsail import saga, step
+from stormsail import Engine, OutcomeUnknownError, saga, step
 from stormsail.store import leases
 from tests.sagas.support import DeclinedError, pass_time, quiet
 
@@ -77,3 +77,45 @@ async def test_a_caller_is_answered_while_a_retried_undo_hangs(open_engine, jour
         await asyncio.sleep(0)
     with pytest.raises(DeclinedError):
         await engine.get("t").result()
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_loop_that_cancels_all_its_tasks_is_a_crash_and_does_not_hang(store, journal, turns):
+    a, b = journal.step("a"), journal.step("b", *[asyncio.Event()] * 2)
+
+    @saga
+    async def trip() -> None:
+        await a()
+        await b()
+
+    async def serve():
+        async with Engine(store, sagas=[trip], drain=3600) as engine:
+            await engine.run(trip(), id="t")
+
+    async def main():
+        hosts.append(asyncio.create_task(serve()))
+        await journal.began["a" if turns < 3 else "b"].wait()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+
+    async def history():
+        async with Engine(store, work=False) as engine:
+            return [entry.event for entry in await engine.get("t").history()]
+
+    hosts = []
+    asyncio.run(main())
+    assert not {"failed", "undoing"} & set(asyncio.run(history()))
+
+
+async def test_a_step_that_cancels_its_own_task_fails_and_is_undone(open_engine):
+    @step
+    async def quit_early() -> None:
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    @saga
+    async def trip() -> None:
+        await quit_early()
+
+    with pytest.raises(OutcomeUnknownError):
+        await (await open_engine(trip)).run(trip())

@@ -61,7 +61,6 @@ class Attempt:
         self._worker = worker
         self._done = done
         self._interrupted = False
-        self._entered = False
         self.ended = False
         self.task: asyncio.Task[None] | None = None
         self._job: ThreadJob | None = None
@@ -75,11 +74,12 @@ class Attempt:
         if self._interrupted or self.ended:
             return
         self._interrupted = True
-        if self.task is None:
-            assert self._job is not None
-            self._job.abandon(self.context.stragglers)
+        if self.task is None or self.task.done():
+            if self._job is not None:
+                self._job.abandon(self.context.stragglers)
             self._end(None, asyncio.CancelledError())
-        elif self._entered:
+        else:
+            self.task.add_done_callback(lambda _: self.ended or self._end(None, asyncio.CancelledError()))
             self.task.cancel()
 
     def _variables(self) -> contextvars.Context:
@@ -92,14 +92,10 @@ class Attempt:
         self.task = asyncio.Task(self._run(begin), loop=self._worker.loop, context=self._variables())
 
     async def _run(self, begin: Callable[[], Any]) -> None:
-        self._entered = True
         try:
-            if self._interrupted:
-                raise asyncio.CancelledError
             result = await begin()
         except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
-            assert self.task is not None
-            if not isinstance(error, Exception) and self.task.cancelling() and not self._interrupted:
+            if self._worker.torn_down and not self._interrupted and self.task and self.task.cancelling():
                 raise  # The process is ending. That is a crash, not the step's failure.
             self._end(None, error)
         else:

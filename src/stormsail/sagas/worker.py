@@ -71,6 +71,11 @@ class Worker:
         """Nothing will happen until an attempt ends, time passes or a caller acts."""
         return self.store.idle and not (self._scheduled or self.lookout.looking or self.lookout.news.is_set())
 
+    @property
+    def torn_down(self) -> bool:
+        """Something is cancelling every task, as `asyncio.run` does when it ends."""
+        return self._lookout is not None and self._lookout.cancelling() > 0
+
     def start(self, keep: float | None = None) -> None:
         unload_bodies_at_exit()
         hooks.open_workers.add(self)
@@ -85,7 +90,7 @@ class Worker:
         for execution in self._executions:
             execution.wake()
         # Real time even under a fake clock, which nobody moves while the engine closes.
-        timer = self.loop.call_later(seconds, self._stop_all)
+        timer = self.loop.call_later(0 if self.torn_down else seconds, self._stop_all)
         try:
             while self._executions or self.lookout.claiming:
                 self.stirred.clear()
