@@ -77,10 +77,14 @@ class Attempt:
         if self.task is None or self.task.done():
             if self._job is not None:
                 self._job.abandon(self.context.stragglers)
-            self._end(None, asyncio.CancelledError())
+            self._cut_short()
         else:
-            self.task.add_done_callback(lambda _: self.ended or self._end(None, asyncio.CancelledError()))
+            self.task.add_done_callback(self._cut_short)  # A task that has yet to start never runs.
             self.task.cancel()
+
+    def _cut_short(self, _: object = None) -> None:
+        if not self.ended:
+            self._end(None, asyncio.CancelledError())
 
     def _variables(self) -> contextvars.Context:
         """A clean context, since after a crash there would be no caller's to inherit."""
