@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import itertools
+import math
 import threading
 from collections.abc import Callable
 from typing import Self
@@ -32,7 +33,8 @@ class FakeClock(clock.Clock):
     """
 
     def __init__(self, wall: float | None = None) -> None:
-        self._now = clock.active.monotonic()
+        # With few binary digits, so that whole seconds add up exactly however long the machine has been up.
+        self._now = math.ceil(clock.active.monotonic() * 1024) / 1024
         self._wall_offset = (clock.active.wall() if wall is None else wall) - self._now
         self.monotonic = lambda: self._now
         self.wall = lambda: self._now + self._wall_offset
