@@ -114,6 +114,22 @@ class _Backend:
         return _stream(self._inner.connect_unix_socket(*args, **options), self._core)
 
 
+class _AsyncStream:
+    """httpcore leaves the socket open if a handshake is cancelled, as the dependency's timeout may do."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.read, self.write, self.aclose = inner.read, inner.write, inner.aclose
+        self.get_extra_info = inner.get_extra_info
+
+    async def start_tls(self, *args: Any, **options: Any) -> Any:
+        try:
+            return await self._inner.start_tls(*args, **options)
+        except asyncio.CancelledError:
+            await self.aclose()
+            raise
+
+
 class _AsyncBackend(_Backend):
     def __init__(self, inner: Any, core: ModuleType, multiplexed: bool) -> None:
         super().__init__(inner, core)
@@ -124,6 +140,9 @@ class _AsyncBackend(_Backend):
         return self._inner.connect_unix_socket(*args, **options)
 
     async def connect_tcp(self, host: str, port: int, timeout: float | None = None, **options: Any) -> Any:
+        return _AsyncStream(await self._connect(host, port, timeout, options))
+
+    async def _connect(self, host: str, port: int, timeout: float | None, options: Any) -> Any:
         request = sending()
         # A backend of the application's own may check or map names, so it must see them.
         stock = type(self._inner) in (self._core._backends.auto.AutoBackend, self._core.AnyIOBackend)
