@@ -1,5 +1,6 @@
 """A loopback server that plays scripts, and every client behind one interface."""
 
+import asyncio
 import contextlib
 import functools
 import select
@@ -288,7 +289,15 @@ class Aiohttp(Driver):
         return await response.read()
 
     async def close(self, response=None):
-        await self.client.close() if response is None else response.close()
+        if response is not None:
+            response.close()
+            return
+        await self.client.close()
+        # aiohttp does not wait for a server to end a TLS connection that timed out, and the loop ends now.
+        for transport in list(asyncio.get_running_loop()._transports.values()):
+            if isinstance(transport.get_protocol(), asyncio.sslproto.SSLProtocol):
+                transport.abort()
+        await asyncio.sleep(0)
 
 
 DRIVERS = [Httpx, HttpxAsync, Httpx2, Httpx2Async, Requests, Aiohttp]
