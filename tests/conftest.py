@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from stormsail.testing import FakeClock
@@ -9,3 +11,9 @@ pytest_plugins = ["tests.servers"]
 def clock():
     with FakeClock() as fake:
         yield fake
+
+
+def pytest_collection_finish():
+    # With every library loaded, a full collection pauses for longer than the real timeouts of some tests.
+    gc.collect()
+    gc.freeze()

@@ -1,3 +1,4 @@
+import gc
 import socket
 import ssl
 import subprocess
@@ -105,3 +106,11 @@ def step():
     token = context.step_attempt.set(attempt)
     yield attempt
     context.step_attempt.reset(token)
+
+
+@pytest.fixture(autouse=True)
+def no_collector_pauses():
+    """Sockets time out in real time, which a pause would use up."""
+    gc.disable()
+    yield
+    gc.enable()
