@@ -3,6 +3,7 @@ from contextlib import closing
 from dataclasses import make_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
+from uuid import UUID
 
 import pydantic
 import pytest
@@ -167,3 +168,29 @@ async def test_an_async_function_may_use_a_blocking_connection(db):
 
     with keyed("k"):
         assert [await count(db), await count(db)] == [1, 1]
+
+
+def test_an_add_that_was_rolled_back_may_be_made_again_in_the_same_attempt(db):
+    db.execute("INSERT INTO trips (id) VALUES (1)")
+    step = Step()
+    for _ in range(2):
+        with step.attempt():
+            for ending in ("ROLLBACK", "COMMIT"):
+                db.execute("BEGIN")
+                assert records(db, "trips").add(1, "seats", 1) == 1
+                db.execute(ending)
+
+
+def test_a_dict_may_have_ids_for_keys(db):
+    id = UUID(int=1)
+    carts = [{1: 2, 3: 4}, {1: 2, 3: 5}, {id: 1}, {(1, 2): 1, None: 2}]
+    with keyed("k"):
+        assert [open_trip(db, cart) for cart in carts] == [1, 2, 3, 4]
+        assert [open_trip(db, dict(reversed(cart.items()))) for cart in carts] == [1, 2, 3, 4]
+
+
+def test_a_set_may_hold_any_plain_data(db):
+    seat = make_dataclass("Seat", ["row"], frozen=True)
+    with keyed("k"):
+        sets = [{seat(1), seat(2)}, {seat(2), seat(1)}, {seat(1)}, {1, None}]
+        assert [open_trip(db, each) for each in sets] == [1, 1, 2, 3]

@@ -195,3 +195,28 @@ async def test_many_steps_on_one_record_leave_the_exact_total(place, client):
 
     await asyncio.gather(*map(work, [client, await place.connect(), await place.connect()]))
     assert place.balance() == Decimal("113.20")
+
+
+@pytest.mark.parametrize("served", [False, True])
+async def test_an_equal_add_in_one_attempt_or_request_is_neither_applied_nor_skipped(place, client, served):
+    step = Step()
+    headers = step.headers()
+    for _ in range(2):
+        with serving(headers) if served else step.attempt():
+            assert await client.run(add, "ada", 5) == 105
+            with pytest.raises(UsageError, match=r"already added 5 to balance of users 'ada'.*label="):
+                await client.run(add, "ada", 5)
+    assert place.balance() == 105
+
+
+async def test_a_transition_made_again_is_refused_only_if_the_state_has_come_back(place, client):
+    headers = Step().headers()
+    with serving(headers):
+        for _ in range(2):
+            assert await client.run(transition, "ada", "state", "PENDING", "HELD") == "PENDING"
+        await client.run(transition, "ada", "state", "HELD", "PENDING")
+        with pytest.raises(UsageError, match=r"already moved state of users 'ada' to 'HELD'.*label="):
+            await client.run(transition, "ada", "state", "PENDING", "HELD")
+    with serving(headers):
+        assert await client.run(transition, "ada", "state", "PENDING", "HELD") == "PENDING"
+    assert place.value("state") == "PENDING"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -33,10 +34,19 @@ def _with_classes(value: Any) -> Any:
     if (fields := classes.fields_of(value)) is not None:
         return {f"class {type(value).__name__}": _with_classes(fields)}
     if isinstance(value, dict):
-        return {key: _with_classes(item) for key, item in value.items()}
+        if all(isinstance(key, str) for key in value):
+            return {key: _with_classes(item) for key, item in value.items()}
+        return {"class dict": _unordered(value.items())}
+    if isinstance(value, set | frozenset):
+        return {"class set": _unordered(value)}
     if isinstance(value, list | tuple):
         return [_with_classes(item) for item in value]
     return value
+
+
+def _unordered(items: Iterable[Any]) -> list[str]:
+    """msgspec sorts only keys that are text, and only members that can be compared."""
+    return sorted(digest(_with_classes(item)) for item in items)
 
 
 def digest_of_arguments(arguments: list[Any]) -> str:

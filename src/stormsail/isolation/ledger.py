@@ -29,7 +29,7 @@ from stormsail.isolation.identity import Caller
 from stormsail.values import Stored
 
 MAX_ENTRIES = 1000
-_ROUNDS_KEPT = 4
+_ROUNDS_KEPT = 8
 
 
 class Entry(msgspec.Struct, omit_defaults=True):
@@ -72,6 +72,17 @@ class Page:
         self._contents = _decode(text) if text else Contents()
         return self._contents.entries
 
+    def repeats(self, content: str) -> bool:
+        """Whether this very attempt or request has asked for it already, and that still stands.
+
+        Then it is no duplicate from elsewhere, but a second call: on purpose, or by the application's own
+        retry. A `once` call numbers what it asks for, so there it is always a retry.
+        """
+        caller, contents = self._caller, self._contents
+        if caller.calls is not None or contents.closed is not None:
+            return False
+        return any(entry.content == content and caller.delivery in entry.rounds for entry in contents.entries)
+
     async def apply(
         self, content: str, round: str, action: Callable[[], Awaitable[Stored]], remedy: str, origin: str = ""
     ) -> Stored:
@@ -90,8 +101,8 @@ class Page:
                 raise UsageError(f"one step may apply {self._what} {MAX_ENTRIES:,} times; pass it a batch")
             entry = Entry(content, await action(), [], origin)
             entries.append(entry)
-        if round not in entry.rounds:
-            entry.rounds = [round, *entry.rounds][:_ROUNDS_KEPT]
+        if (delivery := self._caller.delivery) not in entry.rounds:
+            entry.rounds = list(dict.fromkeys([round, delivery, *entry.rounds]))[:_ROUNDS_KEPT]
             await self._write()
         if self._caller.step is not None:
             # This may commit by itself, so a refusal later in the step no longer proves that it did nothing.

@@ -49,6 +49,13 @@ def _state(value: object) -> object:
     return state
 
 
+def _repeated(caller: Caller, deed: str) -> UsageError:
+    return UsageError(
+        f"this attempt or request has already {deed} (key {caller.key}), and a second call may or may not be "
+        "a retry; to do it again, give each call its own label=; to retry it, call it from a @once function"
+    )
+
+
 class Updates:
     def __init__(self, backend: Backend, table: Table) -> None:
         self._backend = backend
@@ -140,6 +147,8 @@ class Updates:
             page = await self._page(caller, "add", id, field, label)
             if caller.undoing:
                 return await page.close(reverse)
+            if page.repeats(content):
+                raise _repeated(caller, f"added {amount} to {self._describe(id, field)}")
             # By delivery, since a service that works out the amount may get another for a duplicate.
             return await page.apply(content, caller.delivery, action, _REMEDY)
 
@@ -183,6 +192,10 @@ class Updates:
                 if not (_loaded(await page.close(whether_moved)) or caller.scope):
                     return _stored(None)
                 page = await self._page(caller, "transition back", id, field, label)
+            if page.repeats(content):
+                found = self._table.field(await self._read(id, lock=True), field)
+                if found in states and found != target:  # In any other state it can only be a retry.
+                    raise _repeated(caller, f"moved {self._describe(id, field)} to {target!r}")
             return await page.apply(content, caller.attempt, action, "or have its own label=")
 
         return _loaded(await self._backend.atomically(body))
