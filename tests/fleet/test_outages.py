@@ -2,14 +2,15 @@ import logging
 import signal
 import socket
 import sqlite3
+import time
 from contextlib import closing, contextmanager
 
 import psycopg
 import pytest
 
-from stormsail import Breaker, Bulkhead, Dependency, RateLimit, SettingError, StoreError
-from stormsail.fleet import Operator, share, sharing
-from tests.fleet.waiting import eventually
+from stormsail import Breaker, Bulkhead, Dependency, RateLimit, RateLimitedError, SettingError, StoreError
+from stormsail.fleet import Operator, share, sharing, turns
+from tests.fleet.waiting import catch_up, eventually
 from tests.servers import HOST, free_port
 
 on_redis = pytest.mark.parametrize("url", ["redis"], indirect=True)
@@ -49,6 +50,7 @@ def test_while_the_server_hangs_each_worker_keeps_to_its_share_and_tells_it_late
     first, second = (join(rate_limit=RateLimit(10, per=60), bulkhead=Bulkhead(1)) for _ in range(2))
     eventually(lambda: first.site.sharers("payments") == 2)
     assert first.admitted(2) == 2
+    catch_up(first, second)
     with hanging():
         first.site.link.timeout = second.site.link.timeout = 0.1
         assert [first.admitted(20), second.admitted(2)] == [3, 2]
@@ -57,6 +59,22 @@ def test_while_the_server_hangs_each_worker_keeps_to_its_share_and_tells_it_late
     eventually(lambda: connected(first, second))
     eventually(lambda: list(backend.count(["turns:payments", "slots:payments"]).values()) == [7, 0])
     assert first.admitted(20) == 3
+
+
+@pytest.mark.parametrize(("used", "left"), [(10, [0, 0]), (8, [0, 1]), (4, [1, 3]), (0, [5, 5])])
+@pytest.mark.parametrize("url", ["sqlite", "redis"], indirect=True)
+def test_turns_from_before_an_outage_count_until_they_end(join, hanging, monkeypatch, used, left):
+    workers = first, second = [join(rate_limit=RateLimit(10, per=60)) for _ in range(2)]
+    assert first.admitted(used) == used
+    catch_up(*workers)
+    with hanging():
+        first.site.link.timeout = second.site.link.timeout = 0.01
+        assert [worker.admitted(20) for worker in workers] == left
+        with pytest.raises(RateLimitedError) as caught:
+            second.payments.guard(print)()
+        assert 40 < caught.value.retry_after <= 60
+        monkeypatch.setattr(turns, "real_time", lambda: time.monotonic() + 61)
+        assert [worker.admitted(20) for worker in workers] == [5, 5]
 
 
 def test_a_trip_during_an_outage_holds_here_and_reaches_the_others_after_it(join, hanging):

@@ -1,8 +1,8 @@
 import pytest
 
 from stormsail import Breaker, RateLimit, State, Transition
-from stormsail.fleet.limits import share_of
 from stormsail.fleet.records import Verdict
+from stormsail.fleet.turns import share_of
 from stormsail.fleet.verdicts import News, judge
 
 NOW = 1_000_000

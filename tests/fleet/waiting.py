@@ -8,3 +8,11 @@ def eventually(condition, seconds=10):
         assert time.monotonic() < give_up_at, "it never happened"
         time.sleep(0.005)
     return result
+
+
+def catch_up(*workers):
+    """Wait until each has begun and ended a background round."""
+    for worker in workers:
+        for _ in range(3):
+            worker.site.wake.set()
+            eventually(lambda wake=worker.site.wake: not wake.is_set())

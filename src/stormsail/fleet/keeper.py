@@ -1,7 +1,7 @@
 """The background round that keeps a process in step with the fleet.
 
-An idle round is one small read. Listeners to what it brings in run here, and not on the link's thread, so one
-may make a guarded call.
+An idle round is one small read, and another if there are rate limits. Listeners to what it brings in run
+here, and not on the link's thread, so one may make a guarded call.
 """
 
 from __future__ import annotations
@@ -83,6 +83,7 @@ class Keeper:
             self._beat()
         if beating or pulse != old:
             self._site.counts = link.run(lambda backend: backend.count(list(self._pools)))
+        self._count_turns(of_keys=beating)
         self._pulse = pulse
         self._sampler.send()
         if was_up and link.up:
@@ -103,6 +104,18 @@ class Keeper:
         turns = [lease for limits in self._members.limits() for lease in limits.turns.taken_since(since)]
         for start in range(0, len(turns), _LEASES_AT_ONCE):
             self._site.link.run(partial(_hold, leases=turns[start : start + _LEASES_AT_ONCE]))
+
+    def _count_turns(self, *, of_keys: bool) -> None:
+        """In case the server is lost. A PerKey has too many members to count in every round."""
+        limited = {
+            member.limits.turns.pool: member.limits.turns
+            for dependency, member in self._members.all()
+            if dependency.settings.rate_limit and (of_keys or dependency.name == dependency.group)
+        }
+        if limited:
+            asked_at = real_time()
+            for pool, count in self._site.link.run(lambda backend: backend.count(list(limited))).items():
+                limited[pool].hear_count(count, asked_at)
 
     def _beat(self) -> None:
         site, life = self._site, milliseconds(self._site.lease)

@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary, ref
 
 from stormsail.fleet.board import Board
 from stormsail.fleet.breaker import SharedBreaker
-from stormsail.fleet.limits import SharedSlots, SharedTurns
 from stormsail.fleet.site import Site
+from stormsail.fleet.slots import SharedSlots
+from stormsail.fleet.turns import SharedTurns
 from stormsail.guards import Bulkhead, Dependency, RateLimit
 
 
@@ -31,19 +32,19 @@ class Member:
         self.breaker = breaker
         self.shares_bulkhead = bulkhead
         self.stop_hearing: Callable[[], object] = dependency.listen(breaker.hear)
-        self._limits = limits
+        self.limits = limits
 
     def grant_probe(self) -> bool:
         return self.breaker.grant_probe()
 
     def take_slot(self, policy: Bulkhead, /) -> bool:
-        return not self.shares_bulkhead or self._limits.slots.take(policy)
+        return not self.shares_bulkhead or self.limits.slots.take(policy)
 
     def free_slot(self) -> None:
-        self._limits.slots.free()
+        self.limits.slots.free()
 
     def take_turn(self, policy: RateLimit, /) -> float:
-        return self._limits.turns.take(policy)
+        return self.limits.turns.take(policy)
 
 
 class Members:

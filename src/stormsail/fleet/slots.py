@@ -1,16 +1,15 @@
-"""One dependency's bulkhead and rate limit across the fleet."""
+"""One dependency's bulkhead across the fleet."""
 
 from __future__ import annotations
 
 import math
-import threading
 from collections import deque
 from dataclasses import dataclass
 
 from stormsail.fleet.backend import Backend, Lease, milliseconds
 from stormsail.fleet.link import LinkDownError, real_time
 from stormsail.fleet.site import Site
-from stormsail.guards import Bulkhead, RateLimit
+from stormsail.guards import Bulkhead
 
 # A slot that is wanted again before it has gone back is used again, but not for long enough to go stale.
 _REUSE_SECONDS = 0.1
@@ -128,59 +127,3 @@ class SharedSlots:
             return self._spare.pop()
         except IndexError:
             return None
-
-
-class SharedTurns:
-    """It remembers this process's turns, to keep to its share alone and to tell a server that lost them."""
-
-    def __init__(self, site: Site, name: str, group: str) -> None:
-        self._site = site
-        self._pool = f"turns:{name}"
-        self._group = group
-        self._policy: RateLimit | None = None
-        self._full_until = -math.inf
-        self.after_fork()
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
-        self._turns: deque[tuple[float, str]] = deque()
-
-    def take(self, policy: RateLimit) -> float:
-        if policy != self._policy:
-            self._policy, self._full_until = policy, -math.inf
-        # Turns are never given back, so there is no need to ask before the first one ends.
-        if (wait := self._full_until - real_time()) > 0:
-            return wait
-        holder = self._site.new_holder()
-        try:
-            # One more, since the server's time is rounded down.
-            wait = self._site.link.take(self._pool, policy.limit, holder, milliseconds(policy.per) + 1)
-        except LinkDownError:
-            return self._record(holder, *share_of(policy, self._site.sharers(self._group)), alone=True)
-        if wait:
-            self._full_until = real_time() + wait
-            return wait
-        return self._record(holder, *share_of(policy, self._site.sharers(self._group)), alone=False)
-
-    def taken_since(self, since: float) -> list[Lease]:
-        with self._lock:
-            turns = [turn for turn in self._turns if turn[0] >= since]
-        began = real_time() - (self._policy.per if self._policy else 0)
-        return [Lease(self._pool, holder, milliseconds(at - began)) for at, holder in turns if at > began]
-
-    def _record(self, holder: str, limit: int, per: float, *, alone: bool) -> float:
-        with self._lock:
-            now, turns = real_time(), self._turns
-            while turns and turns[0][0] + per <= now:
-                turns.popleft()
-            if alone and len(turns) >= limit:
-                return turns[-limit][0] + per - now
-            turns.append((now, holder))
-            return 0.0
-
-
-def share_of(policy: RateLimit, workers: int) -> tuple[int, float]:
-    """Calls and seconds. With more workers than calls, each gets one call in a longer time."""
-    if workers <= policy.limit:
-        return policy.limit // workers, policy.per
-    return 1, policy.per * workers / policy.limit
