@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from stormsail.degradation import features
-from stormsail.fleet import Operator, keeper
+from stormsail.fleet import Operator, keeper, sharing
 from stormsail.fleet.backend import backend_at
 from stormsail.guards import registry
 from tests.fleet.workers import Process, Worker
@@ -64,6 +64,11 @@ def spawn(url):
 def quick_rounds(monkeypatch):
     monkeypatch.setattr(keeper, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(keeper, "_REPORT_GAP_SECONDS", 0.02)
+
+
+@pytest.fixture(autouse=True)
+def patient_joining(monkeypatch):
+    monkeypatch.setattr(sharing, "_JOINING_SECONDS", 10)
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import pytest
 from stormsail import Breaker, Dependency, RateLimit
 from stormsail.fleet import records
 from tests.fleet.waiting import eventually
+from tests.fleet.workers import end_cooldown
 
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 SLOW = Breaker(failures=1, cooldown=300)
@@ -17,12 +18,11 @@ def all_become(state, *workers):
     eventually(lambda: all(worker.is_(state) for worker in workers))
 
 
-def half_open(join, operator, count, **options):
+def half_open(join, backend, count, **options):
     """The timeout is what lets a probe keep its place for longer than the short cool-down."""
     workers = [join(**{"breaker": QUICK, "timeout": 60} | options) for _ in range(count)]
-    workers[0].fail()
+    end_cooldown(backend)
     all_become("half_open", *workers)
-    eventually(lambda: operator.dependencies()[0].state == "half_open")
     return workers
 
 
@@ -38,8 +38,20 @@ def test_a_trip_opens_the_breaker_for_all_and_for_those_who_join_later(join):
     assert 280 < late.payments.snapshot().retry_after <= 300.01
 
 
-def test_the_fleet_sends_one_probe_and_its_success_closes_the_breaker_for_all(join, operator):
-    workers = half_open(join, operator, 3)
+def test_the_fleets_breaker_is_half_open_once_its_cooldown_has_passed(join, operator, backend):
+    worker = join(breaker=QUICK)
+
+    def tripped():
+        worker.fail()
+        return records.read(backend, records.Verdict).records
+
+    eventually(tripped)
+    all_become("half_open", join(breaker=QUICK), worker)
+    eventually(lambda: operator.dependencies()[0].state == "half_open")
+
+
+def test_the_fleet_sends_one_probe_and_its_success_closes_the_breaker_for_all(join, backend):
+    workers = half_open(join, backend, 3)
     start, finish, probes = threading.Barrier(12), threading.Event(), []
 
     def call(worker):
@@ -54,8 +66,8 @@ def test_the_fleet_sends_one_probe_and_its_success_closes_the_breaker_for_all(jo
     all_become("closed", *workers)
 
 
-def test_failed_probes_lengthen_the_cooldown_whoever_sends_them(join, operator, backend):
-    workers = half_open(join, operator, 3, breaker=Breaker(failures=1, cooldown=0.05, max_cooldown=100))
+def test_failed_probes_lengthen_the_cooldown_whoever_sends_them(join, backend):
+    workers = half_open(join, backend, 3, breaker=Breaker(failures=1, cooldown=0.05, max_cooldown=100))
     for worker in workers:
         eventually(lambda worker=worker: worker.fail() == "ConnectionError")
 
@@ -66,8 +78,8 @@ def test_failed_probes_lengthen_the_cooldown_whoever_sends_them(join, operator, 
     assert verdict().cause == "a probe failed with ConnectionError"
 
 
-async def test_a_cancelled_probe_lets_another_worker_probe(join, operator):
-    first, second = half_open(join, operator, 2)
+async def test_a_cancelled_probe_lets_another_worker_probe(join, backend):
+    first, second = half_open(join, backend, 2)
     inside = asyncio.Event()
 
     @first.payments.guard
@@ -85,8 +97,8 @@ async def test_a_cancelled_probe_lets_another_worker_probe(join, operator):
 
 
 @on_sqlite
-def test_one_worker_sends_all_the_probes_that_a_breaker_asks_for(join, operator):
-    first, second = half_open(join, operator, 2, breaker=Breaker(failures=1, cooldown=0.1, probes=2))
+def test_one_worker_sends_all_the_probes_that_a_breaker_asks_for(join, backend):
+    first, second = half_open(join, backend, 2, breaker=Breaker(failures=1, cooldown=0.1, probes=2))
     assert [first.call(), second.call(), first.call()] == ["ok", "CircuitOpenError", "ok"]
     all_become("closed", second)
 

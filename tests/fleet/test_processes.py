@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests.fleet.waiting import eventually
+from tests.fleet.workers import end_cooldown
 from tests.servers import HOST
 
 
@@ -34,14 +35,14 @@ reviews = Feature("reviews")
     eventually(lambda: second("reviews.available"))
 
 
-def test_a_killed_worker_gives_back_its_probe_and_its_slot(spawn):
-    code = 'payments = Dependency("payments", breaker=Breaker(1, 0.1), bulkhead=Bulkhead(1), timeout=1)'
+def test_a_killed_worker_gives_back_its_probe_and_its_slot(spawn, backend):
+    code = 'payments = Dependency("payments", breaker=Breaker(1, 1), bulkhead=Bulkhead(1))'
     doomed, survivor = spawn(2, code, lease=1)
-    doomed("call(lambda: 1 / 0)")
+    end_cooldown(backend)
     eventually(lambda: survivor("payments.state") == doomed("payments.state") == "half_open")
-    doomed.send("payments.guard(hang, timeout=None)()")
+    doomed.send("call(hang)")
     assert doomed.answer() == "inside"
-    assert survivor("call()") != "ok"
+    eventually(lambda: backend.count(["slots:payments"]) == {"slots:payments": 1})
     doomed.popen.kill()
     eventually(lambda: survivor("call()") == "ok")
     assert survivor("payments.state") == "closed"

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from stormsail import Dependency, RejectedError
+from stormsail.fleet import records
 from stormsail.fleet.backend import backend_at
 from stormsail.fleet.board import Board
 from stormsail.fleet.keeper import Keeper
@@ -50,11 +51,17 @@ def _fail():
     raise ConnectionError
 
 
+def end_cooldown(backend):
+    """Make the fleet's breaker half-open. A trip with a short cool-down may be over before it is sent."""
+    records.change(backend, records.Verdict, "payments", lambda _, now: records.Verdict("open", "", now, now))
+
+
 _PROGRAM = """
 import json, os, sys, threading, time
 from stormsail import Breaker, Bulkhead, Dependency, Feature, RateLimit, RejectedError
-from stormsail.fleet import share
+from stormsail.fleet import share, sharing
 
+sharing._JOINING_SECONDS = 10
 exec(sys.argv[2])
 fleet = share(sys.argv[1], **json.loads(sys.argv[3]))
 
