@@ -1,13 +1,16 @@
-import gc
+import asyncio
 import socket
 import ssl
 import subprocess
+from concurrent import futures
 
 import pytest
 
 from stormsail import context
 from stormsail.guards import observe
+from stormsail.integrations.http import resolver
 from stormsail.testing import FakeClock
+from tests.integrations.http.stopwatch import Stopwatch
 from tests.integrations.http.wire import DRIVERS, Dns, Server
 
 
@@ -17,6 +20,8 @@ def dns(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", fake)
     yield fake
     fake.go_on.set()
+    # Or the next test to ask for the same name would share this one's lookup.
+    futures.wait(resolver._lookups()._running.copy().values())
 
 
 @pytest.fixture
@@ -85,6 +90,12 @@ def clock():
 
 
 @pytest.fixture
+async def stopwatch(monkeypatch):
+    with monkeypatch.context() as patch, Stopwatch(asyncio.get_running_loop(), patch) as fake:
+        yield fake
+
+
+@pytest.fixture
 def outcomes():
     heard = []
 
@@ -106,11 +117,3 @@ def step():
     token = context.step_attempt.set(attempt)
     yield attempt
     context.step_attempt.reset(token)
-
-
-@pytest.fixture(autouse=True)
-def no_collector_pauses():
-    """Sockets time out in real time, which a pause would use up."""
-    gc.disable()
-    yield
-    gc.enable()

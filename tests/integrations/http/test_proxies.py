@@ -47,10 +47,12 @@ async def test_the_steps_headers_stay_inside_the_tunnel(guarded, proxy, secure, 
     assert [seen.headers["Stormsail-Key"] for seen in proxy.seen + secure.seen] == [None, step.key]
 
 
-async def test_a_body_that_trickles_through_a_tunnel_times_out(guarded, proxy, secure, certificate, outcomes):
+async def test_a_body_that_trickles_through_a_tunnel_times_out(
+    guarded, proxy, secure, certificate, clock, outcomes
+):
     proxy.play(tunnel)
-    secure.play(trickle)
-    client = guarded(Dependency("api", timeout=0.6), proxy=proxy.url, trust=certificate)
+    secure.play(trickle(clock))
+    client = guarded(Dependency("api", timeout=30), proxy=proxy.url, trust=certificate)
     with pytest.raises(client.timeouts):
         await client.post(f"https://healthy.test:{secure.port}")
     assert outcomes == ["unknown"]

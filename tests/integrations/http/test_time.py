@@ -1,4 +1,4 @@
-"""Timeouts and name lookups, on every client. Sockets keep real time, so these limits are real and short."""
+"""Timeouts and name lookups, on every client. No limit here runs out in real time."""
 
 import asyncio
 import socket
@@ -10,7 +10,6 @@ from requests.auth import HTTPDigestAuth
 
 from stormsail import Breaker, Bulkhead, Dependency, PerKey, deadline
 from stormsail.guards import DeadlineError
-from stormsail.integrations.http import request
 from tests.integrations.http.wire import (
     DRIVERS,
     Aiohttp,
@@ -23,7 +22,6 @@ from tests.integrations.http.wire import (
     trickle,
 )
 
-SHORT = 0.15
 on_a_loop = pytest.mark.parametrize("driver", [driver for driver in DRIVERS if driver.is_async])
 
 
@@ -33,31 +31,39 @@ def causes(error):
         error = error.__cause__ or error.__context__
 
 
-@pytest.mark.parametrize("fault", [hang, stall_body, trickle])
-async def test_the_timeout_ends_a_request_with_no_thread(guarded, server, outcomes, step, fault):
+@pytest.mark.parametrize("fault", [hang, stall_body])
+async def test_the_timeout_ends_a_request_with_no_thread(guarded, server, stopwatch, outcomes, step, fault):
     server.play(fault)
-    api = Dependency("timed", timeout=SHORT, bulkhead=Bulkhead(1))
+    api = Dependency("timed", timeout=30, bulkhead=Bulkhead(1))
+    client = guarded(api)
+    with stopwatch.running(server.silent), pytest.raises(client.timeouts):
+        await client.post(server.url, timeout=60)
+    assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == (["unknown"], True, 0)
+    assert stopwatch.elapsed == 30
+    assert "stormsail-timed" not in [thread.name for thread in threading.enumerate()]
+
+
+async def test_a_body_that_trickles_times_out(guarded, server, clock, outcomes, step):
+    server.play(trickle(clock))
+    api = Dependency("api", timeout=30, bulkhead=Bulkhead(1))
     client = guarded(api)
     with pytest.raises(client.timeouts):
         await client.post(server.url, timeout=60)
     assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == (["unknown"], True, 0)
-    assert "stormsail-timed" not in [thread.name for thread in threading.enumerate()]
 
 
 @pytest.mark.parametrize("driver", [Httpx, Httpx2])
-async def test_an_upload_that_is_read_slowly_times_out(guarded, outcomes):
+async def test_an_upload_that_is_read_slowly_times_out(guarded, clock, outcomes):
     def sip():
         with listener.accept()[0] as connection:
-            while connection.recv(1 << 20) and not stop.wait(0.01):
-                pass
+            while connection.recv(1 << 20):
+                clock.advance(5)
 
-    stop = threading.Event()
-    client = guarded(Dependency("api", timeout=2 * SHORT))
+    client = guarded(Dependency("api", timeout=30))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=sip, daemon=True).start()
         with pytest.raises(client.library.WriteTimeout):
             await client.post(f"http://127.0.0.1:{listener.getsockname()[1]}", body=bytes(64 << 20))
-    stop.set()
     assert outcomes == ["unknown"]
 
 
@@ -74,21 +80,22 @@ async def test_the_end_of_a_bodys_time_cancels_no_task(guarded, server, clock, o
 
 
 @pytest.mark.parametrize("driver", [Requests])
-async def test_the_request_that_digest_authentication_adds_times_out(guarded, server, outcomes):
+async def test_the_request_that_digest_authentication_adds_times_out(guarded, server, stopwatch, outcomes):
     server.play(reply(401, WWW_Authenticate='Digest realm="shop", nonce="1"'), hang)
-    client = guarded(Dependency("api", timeout=2 * SHORT))
-    with pytest.raises(client.timeouts):
+    client = guarded(Dependency("api", timeout=30))
+    with stopwatch.running(server.silent), pytest.raises(client.timeouts):
         await client.post(server.url, auth=HTTPDigestAuth("user", "word"))
-    assert (outcomes, len(server.seen)) == (["unknown"], 2)
+    assert (outcomes, len(server.seen), stopwatch.elapsed) == (["unknown"], 2, 30)
 
 
 @pytest.mark.parametrize("driver", [Requests])
-async def test_an_adapters_own_retries_get_no_more_time(guarded, server):
-    server.play(hang, lambda handler: server.go_on.wait(SHORT) or reply()(handler))
-    client = guarded(Dependency("api", timeout=2 * SHORT))
+async def test_an_adapters_own_retries_get_no_more_time(guarded, server, stopwatch):
+    server.play(hang)
+    client = guarded(Dependency("api", timeout=30))
     client.client.mount("http://", HTTPAdapter(max_retries=1))
-    with pytest.raises(client.timeouts):
+    with stopwatch.running(server.silent), pytest.raises(client.timeouts):
         await client.get(server.url)
+    assert stopwatch.elapsed == 30
 
 
 async def test_the_time_spent_reading_a_stream_is_not_latency(guarded, server, clock):
@@ -101,52 +108,38 @@ async def test_the_time_spent_reading_a_stream_is_not_latency(guarded, server, c
     assert (await client.read(response), api.state) == (b"abcd", "closed")
 
 
-async def test_a_stream_that_stalls_times_out(guarded, server, outcomes, step):
+async def test_a_stream_that_stalls_times_out(guarded, server, stopwatch, outcomes, step):
     server.play(stall_body)
-    client = guarded(Dependency("api", timeout=2 * SHORT))
+    client = guarded(Dependency("api", timeout=30))
     response = await client.open(server.url)
-    with pytest.raises(client.timeouts):
+    with stopwatch.running(server.silent), pytest.raises(client.timeouts):
         await client.read(response)
-    assert (outcomes, step.in_doubt) == (["unknown"], True)
+    assert (outcomes, step.in_doubt, stopwatch.elapsed) == (["unknown"], True, 30)
 
 
-async def test_the_default_is_ten_seconds(guarded, server, monkeypatch):
-    def note_limit(exchange, response):
-        limits.append(exchange.timeout)
-        return succeeds(exchange, response)
-
-    limits, succeeds = [], request.Request.succeeds_with
-    monkeypatch.setattr(request.Request, "succeeds_with", note_limit)
-    await guarded(Dependency("api")).get(server.url)
-    assert limits == [10]
-
-
-async def test_the_default_gives_way_to_the_callers_own_timeout(guarded, server, monkeypatch):
-    monkeypatch.setattr(request.Request, "default_timeout", 0.02)
-    server.play(lambda handler: server.go_on.wait(0.1) or reply()(handler), hang)
-    client = guarded(Dependency("api"))
-    assert (await client.get(server.url, timeout=60)).status == 200
-    with pytest.raises(client.timeouts):
-        await client.get(server.url)
-
-
-async def test_the_callers_shorter_timeout_is_kept(guarded, server):
+@pytest.mark.parametrize(
+    ("timeout", "callers", "seconds"),
+    [(None, {}, 10), (None, {"timeout": 60}, 60), (600, {"timeout": 20}, 20)],
+    ids=["the default", "the caller's over the default", "the caller's if shorter"],
+)
+async def test_which_timeout_ends_a_request(guarded, server, stopwatch, timeout, callers, seconds):
     server.play(hang)
-    client = guarded(Dependency("api", timeout=600))
-    with pytest.raises(client.timeouts):
-        await client.get(server.url, timeout=0.05)
+    client = guarded(Dependency("api", timeout=timeout))
+    with stopwatch.running(server.silent), pytest.raises(client.timeouts):
+        await client.get(server.url, **callers)
+    assert stopwatch.elapsed == seconds
 
 
-async def test_a_deadline_cuts_a_request_and_no_breaker_counts_it(guarded, server):
+async def test_a_deadline_cuts_a_request_and_no_breaker_counts_it(guarded, server, stopwatch):
     server.play(hang)
     api = Dependency("api", timeout=600)
     client = guarded(api)
-    with deadline(SHORT):
+    with stopwatch.running(server.silent), deadline(30):
         with pytest.raises(client.timeouts):
             await client.get(server.url)
         with pytest.raises(DeadlineError):
             await client.get(server.url)
-    assert api.snapshot().failures == 0
+    assert (api.snapshot().failures, stopwatch.elapsed) == (0, 30)
 
 
 @on_a_loop
@@ -168,9 +161,12 @@ async def test_an_unknown_name_is_a_dns_failure_and_not_sent(guarded, outcomes):
 
 
 @on_a_loop
-async def test_a_hung_lookup_is_a_dns_failure_and_not_a_timeout(guarded, outcomes, step):
-    client = guarded(Dependency("api", timeout=2 * SHORT))
-    with pytest.raises(client.errors, match=r"DNS lookup of hung\.test got no answer") as caught:
+async def test_a_hung_lookup_is_a_dns_failure_and_not_a_timeout(guarded, dns, stopwatch, outcomes, step):
+    client = guarded(Dependency("api", timeout=30))
+    with (
+        stopwatch.running(dns.silent),
+        pytest.raises(client.errors, match=r"DNS lookup of hung\.test got no answer") as caught,
+    ):
         await client.post("http://hung.test")
     assert not isinstance(caught.value, client.timeouts)
     assert (outcomes, step.in_doubt) == (["not_sent"], False)
@@ -178,10 +174,10 @@ async def test_a_hung_lookup_is_a_dns_failure_and_not_a_timeout(guarded, outcome
 
 @on_a_loop
 async def test_hung_lookups_do_not_delay_another_host(guarded, server, dns):
-    client = guarded(PerKey("hosts"))
+    client = guarded(PerKey("hosts", timeout=600))
     names = [f"hung{number}.test" for number in range(40)]
     hung = [asyncio.create_task(client.get(f"http://{name}")) for name in names * 2]
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(30):
         while len(dns.asked) < len(names):
             await asyncio.sleep(0.001)
     assert (await client.get(f"http://healthy.test:{server.port}")).status == 200
@@ -194,11 +190,11 @@ async def test_hung_lookups_do_not_delay_another_host(guarded, server, dns):
 @on_a_loop
 async def test_requests_that_wait_for_a_lookup_leave_the_pool_to_other_hosts(guarded, server, dns, outcomes):
     dns.names["hung.test"] = ["127.0.0.1"]
-    client = guarded(PerKey("hosts", timeout=60), pool=2)
+    client = guarded(PerKey("hosts", timeout=600), pool=2)
     slow = [
         asyncio.create_task(client.post(f"http://hung.test:{server.port}", body=b"pay")) for _ in range(5)
     ]
-    async with asyncio.timeout(5):
+    async with asyncio.timeout(30):
         while not dns.asked:
             await asyncio.sleep(0.001)
         assert (await client.get(f"http://healthy.test:{server.port}")).status == 200

@@ -19,9 +19,9 @@ async def test_the_certificate_is_checked_against_the_name(guarded, secure, cert
     assert (outcomes, len(secure.seen)) == (["ok", "not_sent"], 1)
 
 
-async def test_an_encrypted_body_that_trickles_times_out(guarded, secure, certificate, outcomes):
-    secure.play(trickle)
-    client = guarded(Dependency("api", timeout=0.6), trust=certificate)
+async def test_an_encrypted_body_that_trickles_times_out(guarded, secure, certificate, clock, outcomes):
+    secure.play(trickle(clock))
+    client = guarded(Dependency("api", timeout=30), trust=certificate)
     with pytest.raises(client.timeouts):
         await client.post(f"https://healthy.test:{secure.port}")
     assert outcomes == ["unknown"]

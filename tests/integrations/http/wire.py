@@ -47,21 +47,30 @@ drop, cut_body, garbage = raw(b""), raw(HALF), raw(b"220 this is no HTTP\r\n\r\n
 
 
 def hang(handler):
+    handler.server.silent.set()
     handler.server.go_on.wait()
     handler.close_connection = True
 
 
 def stall_body(handler):
     handler.wfile.write(HALF)
+    handler.server.silent.set()
     handler.server.go_on.wait()
     handler.wfile.write(b"cd")
 
 
-def trickle(handler):
-    handler.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 250\r\n\r\n")
-    for _ in range(250):
-        handler.wfile.write(b"x")
-        handler.server.go_on.wait(0.02)
+def trickle(clock):
+    """A body that never ends. By this clock its first 2,000 bytes come five seconds apart."""
+
+    def act(handler):
+        raw(b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n")(handler)
+        for _ in range(2000):
+            if handler.server.go_on.wait(0.005):
+                return
+            clock.advance(5)
+            handler.wfile.write(b"x")
+
+    return act
 
 
 def tunnel(handler):
@@ -103,7 +112,8 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
-        self.seen, self.script, self.go_on = [], [reply()], threading.Event()
+        self.seen, self.script = [], [reply()]
+        self.silent, self.go_on = threading.Event(), threading.Event()
         self.port = self.server_address[1]
         self.url = f"http://127.0.0.1:{self.port}"
         threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True).start()
@@ -127,12 +137,13 @@ class Dns:
     def __init__(self):
         self.real = socket.getaddrinfo
         self.names = {"healthy.test": ["127.0.0.1"]}
-        self.asked, self.go_on = [], threading.Event()
+        self.asked, self.silent, self.go_on = [], threading.Event(), threading.Event()
 
     def __call__(self, host, port, family=0, type=0, proto=0, flags=0):
         host = host.decode() if isinstance(host, bytes) else host
         self.asked.append(host)
         if host.startswith("hung"):
+            self.silent.set()
             self.go_on.wait()
         addresses = [host] if host.startswith("127.") else self.names.get(host)
         if not addresses:
