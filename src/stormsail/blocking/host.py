@@ -13,6 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar, cast
 
 from stormsail import sagas
+from stormsail.blocking.loop import HostLoop
 from stormsail.errors import EngineClosedError, UsageError
 
 T = TypeVar("T")
@@ -40,7 +41,8 @@ class Host:
 
     def _serve(self) -> None:
         try:
-            asyncio.run(self._keep_open())
+            with asyncio.Runner(loop_factory=HostLoop) as runner:
+                runner.run(self._keep_open())
         except BaseException as error:
             (self._closed if self._opened.done() else self._opened).set_exception(error)
         else:
