@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import statistics
 import sys
@@ -18,12 +19,14 @@ from typing import Any
 
 import circuitbreaker
 import nopanic
+import prometheus_client
 import pyresilience
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 
 from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, Retry
 from stormsail.integrations import opentelemetry, prometheus
+from stormsail.integrations.metrics.catalog import CALL_DURATION
 
 ROUNDS = 15
 THREADS = 8
@@ -153,8 +156,38 @@ def stacks(function: Function, timeout: float | None = None) -> dict[str, Functi
     }
 
 
-def with_opentelemetry() -> contextlib.AbstractContextManager[Any]:
+def measured(contenders: dict[str, Function], observe: Callable[[float], object]) -> dict[str, Function]:
+    """The peers get the least that could stand for metrics: one histogram, its labels looked up already."""
+
+    def timed(function: Function) -> Function:
+        def call() -> Any:
+            started = time.monotonic()
+            try:
+                return function()
+            finally:
+                observe(time.monotonic() - started)
+
+        return call
+
+    return {name: call if name == "stormsail" else timed(call) for name, call in contenders.items()}
+
+
+def in_prometheus(contenders: dict[str, Function]) -> dict[str, Function]:
+    histogram = prometheus_client.Histogram("calls", "", buckets=CALL_DURATION.buckets, registry=None)
+    return measured(contenders, histogram.observe)
+
+
+def in_opentelemetry(contenders: dict[str, Function]) -> dict[str, Function]:
+    histogram = MeterProvider([InMemoryMetricReader()]).get_meter("bench").create_histogram("calls")
+    return measured(contenders, functools.partial(histogram.record, attributes={"dependency": "bench"}))
+
+
+def with_instruments() -> contextlib.AbstractContextManager[Any]:
     return opentelemetry.instrument(meter_provider=MeterProvider([InMemoryMetricReader()]))
+
+
+def with_producer() -> contextlib.AbstractContextManager[Any]:
+    return opentelemetry.instrument(producer=opentelemetry.metric_producer())
 
 
 @dataclass
@@ -178,10 +211,14 @@ ROWS = [
     Row(f"Five policies, {THREADS} threads", 2, lambda: stacks(empty), time_threads),
     Row("Breaker on a window of calls", 2, lambda: window_breakers(Breaker(failure_rate=0.5))),
     Row("Breaker on a window of time", 2, lambda: window_breakers(Breaker(failure_rate=0.5, per=30))),
-    # Here the peers run with no metrics at all.
-    Row("Five policies, Prometheus on", 2, lambda: stacks(empty), setting=prometheus.instrument),
-    Row("Breaker, Prometheus on", None, lambda: breakers(empty), setting=prometheus.instrument),
-    Row("Five policies, OpenTelemetry on", None, lambda: stacks(empty), setting=with_opentelemetry),
+    Row("Breaker, Prometheus", 2, lambda: in_prometheus(breakers(empty)), setting=prometheus.instrument),
+    Row("Five, Prometheus", 2, lambda: in_prometheus(stacks(empty)), setting=prometheus.instrument),
+    Row("Breaker, OTel producer", 2, lambda: in_opentelemetry(breakers(empty)), setting=with_producer),
+    Row("Five, OTel producer", 2, lambda: in_opentelemetry(stacks(empty)), setting=with_producer),
+    # Both sides spend nearly all their time in the SDK's `record`.
+    Row("Five, OTel instruments", None, lambda: in_opentelemetry(stacks(empty)), setting=with_instruments),
+    # Two readings of the clock already take over half of what this peer does.
+    Row("Breaker, Prometheus; peer bare", None, lambda: breakers(empty), setting=prometheus.instrument),
 ]
 
 

@@ -46,17 +46,20 @@ def _shortcut(guard: Guard, dependency: Dependency, general: Callable[..., Any])
             phase = gate.circuit.phase
             if phase.shut:
                 # Near the top: Python finds a traceback's line by scanning from the function's start.
-                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0:
+                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0 and not gate.timed:
                     raise CircuitOpenError(gate.name, wait)
             elif _deadline() is None:
+                started = clock.active.monotonic() if gate.timed else 0.0
                 try:
                     result = function(*args, **kwargs)
                 except BaseException as error:
-                    gate.fail(phase, 0.0, error)
+                    gate.fail(phase, started, error)
                     raise
                 if type(result) is CoroutineType:
                     raise guard.returned_coroutine(result)
-                if phase.failures or phase.window is not None:
+                if gate.timed:
+                    gate.succeed(phase, started)
+                elif phase.failures or phase.window is not None:
                     gate.circuit.succeed(phase, 0.0)
                 return result
         return general(*args, **kwargs)
@@ -72,15 +75,18 @@ def _shortcut_async(guard: Guard, dependency: Dependency, general: Callable[...,
         if gate.breaker_only and _saga_body() is None:
             phase = gate.circuit.phase
             if phase.shut:
-                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0:
+                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0 and not gate.timed:
                     raise CircuitOpenError(gate.name, wait)
             elif _deadline() is None:
+                started = clock.active.monotonic() if gate.timed else 0.0
                 try:
                     result = await function(*args, **kwargs)
                 except BaseException as error:
-                    gate.fail(phase, 0.0, error)
+                    gate.fail(phase, started, error)
                     raise
-                if phase.failures or phase.window is not None:
+                if gate.timed:
+                    gate.succeed(phase, started)
+                elif phase.failures or phase.window is not None:
                     gate.circuit.succeed(phase, 0.0)
                 return result
         return await general(*args, **kwargs)

@@ -38,20 +38,20 @@ class Gate(Admission):
         self.pool = parts.pool
         self.watchdogs = parts.watchdogs
         self.interceptor = interceptor
-        self._timed = bool(meters or (settings.breaker and settings.breaker.slow_after))
+        self._minds_slow_calls = bool(settings.breaker and settings.breaker.slow_after)
+        self.timed = bool(meters) or self._minds_slow_calls
         others = (self._slots, self._pacer, self._allowance, settings.retry, self.timeout, interceptor)
         self.has_client = False
-        self.breaker_only = not (self._timed or any(others))
+        self.breaker_only = not any(others)
 
     def succeed(self, ticket: Phase, started: float, ending: Outcome = _OK) -> None:
         if self._release is not None:
             self._release()
-        if self._timed:
-            seconds = clock.active.monotonic() - started
+        seconds = clock.active.monotonic() - started if self.timed else 0.0
+        if ticket.failures or ticket.window is not None or ticket.shut or self._minds_slow_calls:
             self.circuit.succeed(ticket, seconds)
+        if self._meters:
             self._measure(ending, seconds)
-        elif ticket.failures or ticket.window is not None or ticket.shut:
-            self.circuit.succeed(ticket, 0.0)
 
     def fail(
         self,
@@ -75,7 +75,7 @@ class Gate(Admission):
         ending = self.outcome_of(error, ending)
         if ending is Outcome.UNKNOWN or isinstance(error, CallTimeoutError):
             put_step_in_doubt()
-        seconds = clock.active.monotonic() - started if self._timed else 0.0
+        seconds = clock.active.monotonic() - started if self.timed else 0.0
         answered = ending in (Outcome.OK, Outcome.REFUSED)
         if _stopped_by_a_guard(error):
             self.circuit.abandon(ticket)

@@ -10,12 +10,13 @@ import contextlib
 import copy
 import functools
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stormsail import clock, outcome
-from stormsail.errors import RejectedError
-from stormsail.integrations.metrics.catalog import METRICS, Labels, Metric
-from stormsail.integrations.metrics.recorder import Observe, Recorder
+from stormsail.errors import RejectedError, SettingError
+from stormsail.integrations.metrics.buckets import Observe
+from stormsail.integrations.metrics.catalog import METRICS, SCOPE, Labels, Metric
+from stormsail.integrations.metrics.recorder import Recorder
 from stormsail.integrations.metrics.switch import Instrumentation, Switch
 from stormsail.sagas import hooks
 from stormsail.sagas.attempts import Attempt
@@ -31,13 +32,10 @@ except ImportError as error:
         "opentelemetry extra"
     ) from error
 
-__all__ = ["instrument", "name_of"]
+if TYPE_CHECKING:
+    from stormsail.integrations.metrics.producer import Producer
 
-_SCOPE = "stormsail"
-
-
-def name_of(metric: Metric) -> str:
-    return f"stormsail.{metric.name}"
+__all__ = ["instrument", "metric_producer"]
 
 
 class _Metrics:
@@ -47,9 +45,9 @@ class _Metrics:
         self.recorder = Recorder(self._new_histogram)
         self.switch = Switch()
         self._histograms = {}
-        meter = metrics.get_meter(_SCOPE, meter_provider=provider)
+        meter = metrics.get_meter(SCOPE, meter_provider=provider)
         for metric in METRICS:
-            name, unit = name_of(metric), "s" * metric.seconds
+            name, unit = metric.dotted_name, metric.unit
             if metric.kind == "histogram":
                 self._histograms[metric] = meter.create_histogram(
                     name, unit, metric.description, explicit_bucket_boundaries_advisory=metric.buckets
@@ -63,22 +61,18 @@ class _Metrics:
                 create(name, [functools.partial(self._read, metric)], unit, metric.description)
 
     def _new_histogram(self, metric: Metric, labels: Labels) -> Observe:
-        return functools.partial(self._histograms[metric].record, attributes=_named(metric, labels))
+        return functools.partial(self._histograms[metric].record, attributes=metric.attributes(labels))
 
     def _read(self, wanted: Metric, options: metrics.CallbackOptions) -> list[metrics.Observation]:
         if wanted.kind == "gauge":
             values = self.recorder.gauges() if self.switch.is_on else {}
         else:
-            values = {series: count.value for series, count in self.recorder.counts.copy().items()}
+            values = self.recorder.totals()
         return [
-            metrics.Observation(value, _named(metric, labels))
+            metrics.Observation(value, metric.attributes(labels))
             for (metric, labels), value in values.items()
             if metric is wanted
         ]
-
-
-def _named(metric: Metric, labels: Labels) -> dict[str, str]:
-    return dict(zip(metric.labels, labels, strict=True))
 
 
 class _RunIds:
@@ -185,20 +179,34 @@ def _mark_failed(span: trace.Span, error_class: str) -> None:
 
 @functools.cache
 def _tracer_of(provider: trace.TracerProvider) -> trace.Tracer:
-    return provider.get_tracer(_SCOPE)
+    return provider.get_tracer(SCOPE)
 
 
 _metrics_for = functools.cache(_Metrics)
 _traces_for = functools.cache(_Traces)
 
 
+def metric_producer() -> Producer:
+    """For a reader's `metric_producers=`, and then for `instrument(producer=...)`."""
+    try:
+        from stormsail.integrations.metrics.producer import Producer
+    except (ImportError, AttributeError) as error:
+        raise ImportError(
+            "metric_producer() needs an opentelemetry-sdk that has MetricProducer; install or upgrade it"
+        ) from error
+    return Producer()
+
+
 def instrument(
     *,
+    producer: Producer | None = None,
     meter_provider: metrics.MeterProvider | None = None,
     tracer_provider: trace.TracerProvider | None = None,
 ) -> Instrumentation:
     """Measure every dependency, feature and engine, and trace every run. The default providers are global."""
-    measuring, traces = _metrics_for(meter_provider), _traces_for(tracer_provider)
+    if producer is not None and meter_provider is not None:
+        raise SettingError("metrics go to the producer or to the meter_provider; give only one of them")
+    measuring, traces = producer or _metrics_for(meter_provider), _traces_for(tracer_provider)
     stack = contextlib.ExitStack()
     stack.enter_context(measuring.switch.turn_on(measuring.recorder.recording))
     stack.enter_context(traces.switch.turn_on(traces.tracing))

@@ -7,14 +7,14 @@ import contextlib
 import functools
 import os
 import threading
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from stormsail.integrations.metrics.catalog import METRICS, Labels, Metric
-from stormsail.integrations.metrics.recorder import Observe, Recorder, Series
+from stormsail.integrations.metrics.buckets import Buckets, Series
+from stormsail.integrations.metrics.catalog import METRICS, Metric
+from stormsail.integrations.metrics.recorder import Recorder
 from stormsail.integrations.metrics.switch import Instrumentation, Switch
 
 try:
@@ -50,10 +50,9 @@ class _Mirror:
     """Copies the recorder's numbers into prometheus_client: at each scrape, and into files each second."""
 
     def __init__(self) -> None:
-        self.recorder = Recorder(self._new_histogram, self.copy if _shared_folder() else None)
+        self._buckets = Buckets()
+        self.recorder = Recorder(self._buckets.new_histogram, self.copy if _shared_folder() else None)
         self._families = functools.cache(_family)
-        # For each series, a count for each bucket and then the sum.
-        self._histograms: dict[Series, list[float]] = {}
         self._copied: dict[tuple[Series, int], float] = {}
         self._gauges: set[Series] = set()
         self._lock = threading.RLock()
@@ -67,19 +66,8 @@ class _Mirror:
 
     def _after_fork(self) -> None:
         self._copied.clear()
-        for cells in self._histograms.values():
-            cells[:] = [0] * len(cells)
+        self._buckets.clear()
         self._lock = threading.RLock()
-
-    def _new_histogram(self, metric: Metric, labels: Labels) -> Observe:
-        bounds = metric.buckets
-        cells = self._histograms.setdefault((metric, labels), [0] * (len(bounds) + 2))
-
-        def observe(seconds: float) -> None:
-            cells[bisect_left(bounds, seconds)] += 1
-            cells[-1] += seconds
-
-        return observe
 
     def _child(self, series: Series) -> Any:
         metric, labels = series
@@ -93,13 +81,13 @@ class _Mirror:
     def copy(self) -> None:
         gauges = self.recorder.gauges()  # It may run listeners, so not under the lock.
         with self._lock:
-            for series, count in self.recorder.counts.copy().items():
-                self._bring_up(self._child(series), (series, 0), count.value)
-            for series, cells in self._histograms.copy().items():
+            for series, total in self.recorder.totals().items():
+                self._bring_up(self._child(series), (series, 0), total)
+            for series, cells in self._buckets.read().items():
                 # prometheus_client has no public way to add many observations at once.
                 child = self._child(series)
                 for index, (target, value) in enumerate(
-                    zip([*child._buckets, child._sum], cells[:], strict=True)
+                    zip([*child._buckets, child._sum], cells, strict=True)
                 ):
                     self._bring_up(target, (series, index), value)
             self._gauges.update(gauges)
@@ -111,8 +99,7 @@ class _Mirror:
     def collect(self) -> Iterable[prometheus_client.Metric]:
         self.copy()
         used = {
-            metric
-            for metric, _ in (*self.recorder.counts.copy(), *self._histograms.copy(), *self._gauges.copy())
+            metric for metric, _ in (*self.recorder.totals(), *self._buckets.read(), *self._gauges.copy())
         }
         return [family for metric in METRICS if metric in used for family in self._families(metric).collect()]
 

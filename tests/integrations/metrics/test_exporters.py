@@ -1,4 +1,4 @@
-"""One contract for both exporters, in Prometheus's spelling."""
+"""One contract for every way to export, in Prometheus's spelling."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,14 @@ from stormsail import (
     Breaker,
     Bulkhead,
     BulkheadFullError,
+    CircuitOpenError,
     Dependency,
     Engine,
     Feature,
     LockedError,
     PerKey,
     RefusedError,
+    SettingError,
     lock,
     pivot,
     saga,
@@ -36,7 +38,7 @@ _numbers = itertools.count()
 
 
 def read_opentelemetry(reader):
-    by_name = {opentelemetry.name_of(metric): metric for metric in METRICS}
+    by_name = {metric.dotted_name: metric for metric in METRICS}
     samples = {}
     data = reader.get_metrics_data()
     for found in data.resource_metrics[0].scope_metrics[0].metrics if data else ():
@@ -54,18 +56,18 @@ def read_opentelemetry(reader):
     return samples
 
 
-@pytest.fixture(params=["prometheus", "opentelemetry"])
+@pytest.fixture(params=["prometheus", "instruments", "producer"])
 def scrape(request, quick_ticks):
     """Gives one value, or with no arguments, all. Instrumenting twice must count nothing twice."""
     with contextlib.ExitStack() as stack:
-        reader = InMemoryMetricReader()
+        producer = opentelemetry.metric_producer()
+        reader = InMemoryMetricReader(metric_producers=[producer])
         provider = MeterProvider([reader], shutdown_on_exit=False)
+        way = {"producer": producer} if request.param == "producer" else {"meter_provider": provider}
         prometheus._mirror.cache_clear()
         for _ in range(2):
             stack.enter_context(
-                prometheus.instrument()
-                if request.param == "prometheus"
-                else opentelemetry.instrument(meter_provider=provider)
+                prometheus.instrument() if request.param == "prometheus" else opentelemetry.instrument(**way)
             )
 
         def scrape(name=None, *labels):
@@ -115,6 +117,42 @@ def test_calls_rejections_latency_and_transitions(name, scrape, clock):
     for state in ("open", "half_open", "closed"):
         assert scrape("breaker_transitions_total", name, state) == 1
     assert "secret" not in str(scrape())
+
+
+def test_a_lone_breaker_has_its_calls_and_rejections_counted(name, scrape, clock):
+    payments = Dependency(name, breaker=Breaker(failures=1))
+    call = payments.guard(lambda divisor: clock.advance(0.25) or 1 / divisor)
+    call(1)
+    with pytest.raises(ZeroDivisionError):
+        call(0)
+    with pytest.raises(CircuitOpenError):
+        call(1)
+    assert scrape("calls_total", name, "ok") == scrape("calls_total", name, "unknown") == 1
+    assert scrape("call_duration_seconds_sum", name) == 0.5
+    assert scrape("rejections_total", name, "circuit_open") == 1
+
+
+def test_a_producer_gives_the_buckets_that_the_sdk_would(name, clock):
+    producer = opentelemetry.metric_producer()
+    produced, recorded = InMemoryMetricReader(metric_producers=[producer]), InMemoryMetricReader()
+    _, provider = (MeterProvider([reader], shutdown_on_exit=False) for reader in (produced, recorded))
+    with opentelemetry.instrument(producer=producer), opentelemetry.instrument(meter_provider=provider):
+        call = Dependency(name).guard(clock.advance)
+        for seconds in (0, 0.25, 0.25, 0.375, 60, 61):
+            call(seconds)
+
+    def durations(reader):
+        return [
+            (metric.unit, list(point.bucket_counts), point.count, point.sum)
+            for metric in reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
+            for point in metric.data.data_points
+            if metric.name == "stormsail.call_duration" and point.attributes == {"dependency": name}
+        ]
+
+    expected = [("s", [1, 0, 0, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0, 1, 1], 6, 121.875)]
+    assert durations(produced) == durations(recorded) == expected
+    with pytest.raises(SettingError, match="only one"):
+        opentelemetry.instrument(producer=producer, meter_provider=provider)
 
 
 async def test_bulkhead_use(name, scrape):

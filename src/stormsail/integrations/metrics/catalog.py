@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 _CALL_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0)
 _WAIT_BUCKETS = (0.001, 0.01, 0.1, 0.5, 1.0, 5.0, 30.0, 60.0, 300.0, 1800.0, 3600.0, 21600.0, 86400.0)
 
+SCOPE = "stormsail"
+
 Labels = tuple[str, ...]
 
 
@@ -17,6 +19,17 @@ class Metric(NamedTuple):
     description: str
     seconds: bool = False
     buckets: tuple[float, ...] = ()
+
+    @property
+    def dotted_name(self) -> str:
+        return f"{SCOPE}.{self.name}"
+
+    @property
+    def unit(self) -> str:
+        return "s" * self.seconds
+
+    def attributes(self, values: Labels) -> dict[str, str]:
+        return dict(zip(self.labels, values, strict=True))
 
 
 METRICS: list[Metric] = []

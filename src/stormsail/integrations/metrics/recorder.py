@@ -16,6 +16,7 @@ from stormsail.degradation import features
 from stormsail.events import State
 from stormsail.guards import Dependency, dependencies, observe
 from stormsail.integrations.metrics import catalog
+from stormsail.integrations.metrics.buckets import Observe, Series
 from stormsail.integrations.metrics.catalog import Labels, Metric
 from stormsail.integrations.metrics.stores import Stores
 from stormsail.outcome import Outcome
@@ -27,9 +28,6 @@ OTHER = "other"
 TICK_SECONDS = 1.0
 
 _REASONS = ("circuit_open", "bulkhead_full", "rate_limited", "deadline")
-
-Series = tuple[Metric, Labels]
-Observe = Callable[[float], object]
 
 
 class Count:
@@ -64,7 +62,7 @@ class Recorder:
     def __init__(
         self, new_histogram: Callable[[Metric, Labels], Observe], tick: Callable[[], None] | None = None
     ) -> None:
-        self.counts: dict[Series, Count] = {}
+        self._counts: dict[Series, Count] = {}
         self._histograms: dict[Series, Observe] = {}
         self._new_histogram = new_histogram
         self._tick = tick
@@ -86,12 +84,15 @@ class Recorder:
             yield
 
     def count(self, metric: Metric, *labels: str) -> Count:
-        return self.counts.get((metric, labels)) or self.counts.setdefault((metric, labels), Count())
+        return self._counts.get((metric, labels)) or self._counts.setdefault((metric, labels), Count())
 
     def histogram(self, metric: Metric, *labels: str) -> Observe:
         return self._histograms.get((metric, labels)) or self._histograms.setdefault(
             (metric, labels), self._new_histogram(metric, labels)
         )
+
+    def totals(self) -> dict[Series, float]:
+        return {series: count.value for series, count in self._counts.copy().items()}
 
     def gauges(self) -> dict[Series, float]:
         """Where several things share a label, breakers are counted and the rest give their highest."""
@@ -196,7 +197,7 @@ class Recorder:
 
     def _after_fork(self) -> None:
         """What was counted before the fork is the parent's to report."""
-        for count in self.counts.values():
+        for count in self._counts.values():
             count.value = 0
         self._stores = Stores()
         if self._thread is not None:
