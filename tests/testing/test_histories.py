@@ -5,7 +5,7 @@ from typing import Annotated
 
 import pytest
 
-from stormsail import Engine, Sensitive, UsageError, receive, saga, step
+from stormsail import Engine, Sensitive, UsageError, pivot, receive, saga, step
 from stormsail.testing import ReplayError, check_replay, drain, sandbox, save_histories
 
 ran = []
@@ -63,13 +63,6 @@ async def record_two(engine):
     ran.clear()
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
-def store(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_url")
-    return f"sqlite:///{tmp_path}/runs.db" if request.param == "sqlite" else "sqlite:///:memory:"
-
-
 async def test_changes_that_would_strand_a_run_are_named_and_no_step_runs(store, tmp_path):
     async with sandbox(Engine(sagas=[order]), store) as engine:
         await record_two(engine)
@@ -97,6 +90,28 @@ async def test_changes_that_would_strand_a_run_are_named_and_no_step_runs(store,
                     check_replay(sagas, source)
             assert check_replay([], source, ignore=["order"]) == 0
     assert ran == []
+
+
+async def test_code_that_raises_after_the_pivot_would_strand_a_run(tmp_path):
+    @saga(name="ship")
+    async def ship() -> str:
+        await pivot()
+        return await receive("address", str)
+
+    @saga(name="ship")
+    async def broken() -> str:
+        await pivot()
+        raise KeyError("carrier")
+
+    async with sandbox(Engine(sagas=[ship])) as engine:
+        await engine.start(ship())
+        await drain(engine)
+        await save_histories(engine, tmp_path)
+    assert check_replay([ship], tmp_path) == 1
+    with pytest.raises(ReplayError, match=r"raised after its pivot: KeyError: 'carrier'$"):
+        check_replay([broken], tmp_path)
+    with pytest.raises(UsageError, match="must be a list"):  # It would match any part of that name.
+        check_replay([broken], tmp_path, ignore="shipment")
 
 
 async def test_files_survive_editors_and_a_broken_one_is_named(tmp_path):

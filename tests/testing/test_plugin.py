@@ -159,9 +159,11 @@ def test_an_unguarded_call_fails_its_test(run):
 )
 def test_what_no_test_exercised_is_listed(run, options, status):
     tests = """
-        import pytest
+        import gc, pytest
         from shop import *
         from stormsail.testing import outage, rehearse, sandbox
+
+        gc.freeze()  # As an application may, before it forks.
 
         @menus.guard(fallback=lambda error: None)
         def the_tests_own(): ...

@@ -84,13 +84,6 @@ def clock():
         yield skipping
 
 
-@pytest.fixture(params=["memory", "sqlite", "postgres"])
-def store(request, tmp_path):
-    if request.param == "postgres":
-        return request.getfixturevalue("postgres_url")
-    return f"sqlite:///{tmp_path}/test.db" if request.param == "sqlite" else "sqlite:///:memory:"
-
-
 async def test_drain_runs_what_is_due_and_advance_passes_days(store, clock):
     async with sandbox(engine, store):
         began = clock.monotonic()
@@ -192,12 +185,16 @@ async def test_pruning_does_not_move_the_clock(clock):
 
 
 async def test_drain_names_a_step_that_never_ends():
+    began = asyncio.Event()
+
     @task
     async def hang() -> None:
+        began.set()
         await asyncio.Event().wait()
 
     async with sandbox(Engine(sagas=[hang])) as hanging:
         await hanging.start(hang(), id="r1")
+        await began.wait()
         with pytest.raises(TimeoutError, match="busy with step 'hang' of run 'r1'"):
             await drain(hanging, timeout=0.05)
 

@@ -10,7 +10,7 @@ import httpx
 import pytest
 import requests
 
-from stormsail import Bulkhead, Dependency, Stale
+from stormsail import Bulkhead, Dependency, SettingError, Stale
 from stormsail.integrations.http import guard_client
 from stormsail.testing import UnguardedCallError, allow_unguarded, failing, forbid_unguarded, losing_replies
 
@@ -152,3 +152,8 @@ async def test_the_check_does_not_hide_stale_answers():
         await asyncio.create_task(menu())
         with failing(menus):
             assert await asyncio.create_task(menu()) == "soup"
+
+
+def test_a_list_given_as_a_host_is_refused():
+    with pytest.raises(SettingError, match="an allowed host must be a str"), forbid_unguarded(["localhost"]):
+        pass

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stormsail.testing.clock import FakeClock
+    from stormsail.testing.draining import drain
     from stormsail.testing.explorer import AnomalyError, Report, Scenario, explore, explore_blocking
     from stormsail.testing.faults import Fault, failing, losing_replies, outage, slow
     from stormsail.testing.histories import ReplayError, check_replay, save_histories
     from stormsail.testing.rehearsal import rehearse
-    from stormsail.testing.sandboxes import drain, sandbox
+    from stormsail.testing.sandboxes import sandbox
     from stormsail.testing.skipping import SkippingClock
     from stormsail.testing.state import fresh_guards, local_guards
     from stormsail.testing.unguarded import UnguardedCallError, allow_unguarded, forbid_unguarded
@@ -42,11 +43,12 @@ __all__ = [
 
 _HOMES = {
     "clock": ("FakeClock",),
+    "draining": ("drain",),
     "explorer": ("AnomalyError", "Report", "Scenario", "explore", "explore_blocking"),
     "faults": ("Fault", "failing", "losing_replies", "outage", "slow"),
     "histories": ("ReplayError", "check_replay", "save_histories"),
     "rehearsal": ("rehearse",),
-    "sandboxes": ("drain", "sandbox"),
+    "sandboxes": ("sandbox",),
     "skipping": ("SkippingClock",),
     "state": ("fresh_guards", "local_guards"),
     "unguarded": ("UnguardedCallError", "allow_unguarded", "forbid_unguarded"),

@@ -32,6 +32,8 @@ class FakeClock(clock.Clock):
     A thread's backoff moves the clock by itself, since nothing else could while that thread is the test.
     """
 
+    blocking_moves_it = True
+
     def __init__(self, wall: float | None = None) -> None:
         # With few binary digits, so that whole seconds add up exactly however long the machine has been up.
         self._now = math.ceil(clock.active.monotonic() * 1024) / 1024

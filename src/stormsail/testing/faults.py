@@ -107,7 +107,7 @@ def _discard(proceed: object, reply: object) -> Any:
 def _linger(seconds: float) -> None:
     """Under a fake clock no real time passes, so a caller's timeout has to be let win its race."""
     active, job = clock.active, _own_job()
-    if job is None or not isinstance(active, FakeClock):
+    if job is None or not (isinstance(active, FakeClock) and active.blocking_moves_it):
         active.block(seconds)
         return
     while (patience := active.patience_for(job._done)) is None:

@@ -158,6 +158,8 @@ def check_replay(
     `source` is a file or a folder from `save_histories`, or a store's URL, which is only read. `ignore`
     names sagas that are another application's.
     """
+    if isinstance(ignore, str):
+        raise UsageError(f"ignore must be a list of names, as in ignore=[{ignore!r}]")
     if isinstance(code, blocking.Engine):
         code = code.template
     catalog = Catalog(code._catalog.sagas.values() if isinstance(code, Engine) else code)
@@ -184,7 +186,9 @@ def _problem(catalog: Catalog, history: _History) -> str | None:
     progress = Progress(catalog, row, False)
     try:
         progress.replay(Snapshot(row, [encode(history.records)], []), ())
-        return progress.mismatch and f"{subject} {progress.mismatch.rpartition('; bring back')[0]}"
+        cannot_undo = progress.machine.pivoted and progress.machine.error is not None
+        problem = progress.mismatch or (progress.problem() if cannot_undo else None)
+        return problem and f"{subject} {problem.rpartition('; ')[0]}"  # Without the operator's remedy.
     finally:
         progress.machine.unload()
 

@@ -33,9 +33,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "allow_unguarded(*hosts): this test may call these hosts, or any, outside a guard"
     )
     if not config.getini("share_guards"):
-        stack = contextlib.ExitStack()
-        stack.enter_context(testing.local_guards())
-        config.add_cleanup(stack.close)
+        _hold(config, testing.local_guards())
     plugins = config.pluginmanager
     if config.getoption("forbid_unguarded"):
         plugins.register(_UnguardedCheck(config))
@@ -112,6 +110,13 @@ def saga_engine(
         pytest.fail("an async engine needs pytest-asyncio, or a test marked for anyio", pytrace=False)
 
 
+def _hold(config: pytest.Config, block: contextlib.AbstractContextManager[None]) -> None:
+    """Stay inside the block until pytest ends."""
+    stack = contextlib.ExitStack()
+    stack.enter_context(block)
+    config.add_cleanup(stack.close)
+
+
 def _has_pytest_asyncio(config: pytest.Config) -> bool:
     return any(map(config.pluginmanager.has_plugin, ("asyncio", "pytest_asyncio.plugin")))
 
@@ -121,9 +126,7 @@ class _UnguardedCheck:
         from stormsail.testing.unguarded import Lookout
 
         self._lookout = Lookout()
-        stack = contextlib.ExitStack()
-        stack.enter_context(self._lookout.watching())
-        config.add_cleanup(stack.close)
+        _hold(config, self._lookout.watching())
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -142,9 +145,7 @@ class _UntestedList:
         from stormsail.testing.untested import Paths
 
         self._paths = Paths()
-        stack = contextlib.ExitStack()
-        stack.enter_context(self._paths.recording())
-        config.add_cleanup(stack.close)
+        _hold(config, self._paths.recording())
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         paths, config = self._paths, session.config

@@ -1,22 +1,18 @@
-"""The application's own engine on a store for one test, and a way to let it catch up."""
+"""The application's own engine on a store for one test."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator
-from typing import Any, Generic, TypeVar, Unpack, overload
+from typing import Any, Generic, TypeVar, Unpack
 
-from stormsail import blocking, validate
+from stormsail import blocking
 from stormsail.errors import UsageError
 from stormsail.sagas import Engine
 from stormsail.sagas.engine import EngineOptions
 from stormsail.sagas.worker import Worker
 from stormsail.store import Connection, Database, database_at
-from stormsail.testing.clock import FakeClock
-from stormsail.testing.quiet import come_to_rest
 
-T = TypeVar("T")
 E = TypeVar("E", Engine, blocking.Engine)
 
 IN_MEMORY = "sqlite:///:memory:"
@@ -122,38 +118,3 @@ def _leaving_no_runs(database: Database) -> Iterator[None]:
                     db.send("delete_mail", ids=ids)
                     db.send("delete_published", ids=ids)
                     db.send("free_locks", runs=ids)
-
-
-@overload
-def drain(
-    engine: Engine, *, advance: validate.Duration = 0, timeout: validate.Duration = 10
-) -> Coroutine[Any, Any, None]: ...
-@overload
-def drain(
-    engine: blocking.Engine, *, advance: validate.Duration = 0, timeout: validate.Duration = 10
-) -> None: ...
-def drain(engine: Any, *, advance: validate.Duration = 0, timeout: validate.Duration = 10) -> Any:
-    """Run all that is due, and return once every run has ended or must wait. Await it for an async engine.
-
-    With `advance`, the fake clock then moves on by that much, from timer to timer as real time would.
-    `timeout` is the real time that the engine may stay busy for.
-    """
-    seconds, patience = validate.seconds("advance", advance, zero=True), validate.seconds("timeout", timeout)
-    return on_worker(engine, lambda worker: _drain(worker, seconds, patience))
-
-
-async def _drain(worker: Worker, seconds: float, patience: float) -> None:
-    fake = worker.clock
-    if seconds and not isinstance(fake, FakeClock):
-        raise UsageError(
-            "drain(advance=...) needs a fake clock: the fake_clock fixture, or `with FakeClock():`"
-        )
-    end = fake.monotonic() + seconds
-    # Runs that another connection has stored are otherwise noticed only at the next poll.
-    worker.look_soon()
-    await come_to_rest(worker, patience)
-    while isinstance(fake, FakeClock) and (left := end - fake.monotonic()) > 1e-6:
-        ahead = fake.next_timer()
-        fake.advance(left if ahead is None else min(ahead, left))
-        await asyncio.sleep(0)
-        await come_to_rest(worker, patience)

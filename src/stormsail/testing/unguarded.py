@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 from unittest import mock
 
+from stormsail import validate
 from stormsail.testing import origins
 from stormsail.testing.layers import for_each, layered
 
@@ -126,11 +127,10 @@ class Lookout:
             return
         host = _names.get(address, address)
         spellings = [host, address, f"{host}:{port}", f"{address}:{port}"]
+        call = f"{host}:{port} was called outside any guard, {line or 'by a background thread'}"
         for allowed, calls in self._checks:
             if not any(fnmatch.filter(map(str, spellings), pattern) for pattern in allowed):
-                calls[f"{host}:{port} was called outside any guard, {line or 'by a background thread'}"] = (
-                    None
-                )
+                calls[call] = None
 
 
 def _open_connections() -> dict[int, Address]:
@@ -187,6 +187,8 @@ def forbid_unguarded(*allowed: str) -> Iterator[None]:
 
     `allowed` are hosts, with or without a port, in which * matches anything.
     """
+    for host in allowed:
+        validate.name("an allowed host", host)
     lookout = Lookout()
     with lookout.watching(), lookout.forbidding(allowed):
         yield

@@ -64,6 +64,7 @@ class Paths:
 
     def survey(self, test_files: Collection[str]) -> None:
         """Note what the application has defined by now. What the tests define for themselves is left out."""
+        gc.unfreeze()  # What an application freezes before it forks is left out of get_objects.
         gc.collect()
         steps = [found for found in gc.get_objects() if type(found) is Step]
         functions = [("undo", step.undo_action.function) for step in steps if step.undo_action]

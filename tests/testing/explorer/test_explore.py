@@ -2,8 +2,10 @@ import asyncio
 import contextlib
 import itertools
 import sys
+import threading
 import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from django.utils.asyncio import async_unsafe
@@ -27,7 +29,7 @@ from stormsail import (
     task,
 )
 from stormsail.sagas import hooks
-from stormsail.testing import AnomalyError, Scenario, explore, explore_blocking
+from stormsail.testing import AnomalyError, Scenario, explore, explore_blocking, slow
 from tests.testing.explorer.planted_races import like_counter, scenario_of
 
 log = []
@@ -284,7 +286,6 @@ async def test_a_step_is_switched_at_asyncio_waits_and_in_its_own_tasks(how):
 
 @pytest.mark.parametrize("is_async", [True, False])
 async def test_a_sleep_past_a_guards_timeout_times_out_and_takes_no_time(is_async):
-    slow = Dependency("slow", timeout=2)
 
     async def hang_async() -> None:
         await asyncio.sleep(3600)
@@ -292,7 +293,7 @@ async def test_a_sleep_past_a_guards_timeout_times_out_and_takes_no_time(is_asyn
     def hang() -> None:
         time.sleep(3600)
 
-    hanging = step(via=slow)(hang_async if is_async else hang)
+    hanging = step(via=Dependency("slow", timeout=2))(hang_async if is_async else hang)
 
     @saga
     async def impatient() -> None:
@@ -304,6 +305,71 @@ async def test_a_sleep_past_a_guards_timeout_times_out_and_takes_no_time(is_asyn
     orders = []
     assert (await explore(recording(lambda: [impatient()], orders))).complete
     assert set(orders) == {"timed out"}
+
+
+@pytest.mark.parametrize(("seconds", "outcome"), [(1, "answered"), (5, "timed out")])
+@pytest.mark.parametrize("is_async", [True, False])
+async def test_latency_around_the_search_holds_in_every_schedule(is_async, seconds, outcome):
+    bank = Dependency("bank", timeout=2)
+
+    async def ask_async() -> None: ...
+
+    def ask() -> None: ...
+
+    asking = step(via=bank)(ask_async if is_async else ask)
+
+    @saga
+    async def impatient() -> None:
+        try:
+            await asking()
+            await note("answered")
+        except TimeoutError:
+            await note("timed out")
+
+    orders = []
+    with slow(bank, seconds):
+        assert (await explore(recording(lambda: [impatient()], orders))).complete
+    assert set(orders) == {outcome}
+
+
+@pytest.mark.parametrize("faults", [0, 1])
+async def test_a_run_that_a_slip_always_undoes_is_no_all_clear(faults):
+    @step
+    async def use() -> None:
+        current_step().resource(list).append("use")
+
+    @saga
+    async def using() -> None:
+        await use()
+
+    with pytest.raises(UsageError, match=r"using completed in no schedule.*asked for a list and found 0"):
+        await explore(lambda: Scenario([noting("a", 1), using()]), faults=faults)
+
+
+async def test_a_run_that_fails_only_in_some_schedules_is_no_slip():
+    @step
+    async def expect_a_note() -> None:
+        assert log
+
+    @saga
+    async def expecting() -> None:
+        await expect_a_note()
+
+    assert (await explore(recording(lambda: [expecting(), noting("a", 1)], []))).complete
+
+
+async def test_a_process_that_stands_still_is_not_a_step_that_hangs(monkeypatch):
+    monotonic, lost = time.monotonic, []
+    monkeypatch.setattr(
+        "stormsail.testing.explorer.stage.time", SimpleNamespace(monotonic=lambda: monotonic() + sum(lost))
+    )
+
+    @task
+    def work() -> None:
+        lost.append(60)
+        threading.Event().wait(0.02)
+
+    assert (await explore(lambda: Scenario([work()]))).complete
 
 
 async def test_steps_on_threads_survive_every_fault_and_a_cancel():

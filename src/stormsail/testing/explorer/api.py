@@ -21,6 +21,7 @@ from stormsail.testing.explorer.rig import Rig
 from stormsail.testing.explorer.scenario import ScenarioFunction, loop_is_hidden
 from stormsail.testing.explorer.search import Branch, DivergedError, Follower, Frontier
 from stormsail.testing.explorer.shrink import shrink
+from stormsail.testing.explorer.slips import Slips
 from stormsail.testing.explorer.table import table
 from stormsail.testing.explorer.trial import Trial
 
@@ -106,7 +107,7 @@ class _Search:
 
     async def _run(self, max_schedules: int, seconds: float, seed: int) -> Ending | None:
         self._judge, self.schedules = Judge(self._rig), 0
-        frontier, began, whole = Frontier(seed), time.monotonic(), True
+        frontier, slips, began, whole = Frontier(seed), Slips(), time.monotonic(), True
         while frontier and self.schedules < max_schedules:
             spent = (time.monotonic() - began) / seconds
             if spent >= 1 and self.schedules:
@@ -122,7 +123,9 @@ class _Search:
                     await self._confirm(ending)
                 return await shrink(ending, self._play)
             frontier.extend(branch, ending)
+            slips.note(ending)
             whole = whole and not (ending.cut_short or ending.timer_withheld)
+        slips.check()
         self.complete = whole and not frontier
         return None
 

@@ -7,13 +7,9 @@ every step that is stopped for another would run into its timeout.
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING
 
 from stormsail.testing.clock import FakeClock
-from stormsail.testing.explorer.strands import current_strand
-
-if TYPE_CHECKING:
-    from stormsail.testing.explorer.strands import Strand
+from stormsail.testing.explorer.strands import Strand, current_strand
 
 # The store rounds times to milliseconds, and one moment must not take two moves to reach.
 _PAST_ROUNDING = 0.002
@@ -38,6 +34,8 @@ class EngineClock(FakeClock):
 
 class GuardClock(EngineClock):
     """A step that waits on it lets the others go on."""
+
+    blocking_moves_it = False
 
     def block(self, delay: float) -> None:
         if (strand := current_strand()) is None:

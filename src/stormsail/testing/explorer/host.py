@@ -15,7 +15,7 @@ from stormsail.sagas.attempts import Attempt
 from stormsail.sagas.catalog import new_token
 from stormsail.sagas.run import Run
 from stormsail.store.changes import NewRun, Reply, Write
-from stormsail.store.records import Record, split_id
+from stormsail.store.records import RUN, Record, split_id
 from stormsail.testing.explorer.deliveries import Delivery
 from stormsail.testing.explorer.moves import Ending, RunState
 from stormsail.testing.explorer.rig import OpenCatalog, Rig
@@ -195,6 +195,8 @@ class Host:
 
     def _take_in(self, run: RunState, record: Record) -> str | None:
         kind, name = split_id(record.id)
+        if record.id == RUN:
+            run.failure = record.failure
         if record.failure is not None and record.event == "failed":
             error = str(record.failure).partition(":")[0].rpartition(".")[2]
             if kind == "step" and error in _OF_OUR_MAKING:

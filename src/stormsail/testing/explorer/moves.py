@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from stormsail.store.changes import NewRun
 from stormsail.testing.explorer.report import Kind
+from stormsail.values.failures import Failure
 
 Fault = Literal["", "fails", "loses_reply", "twice", "late", "crashes_after", "crash", "not_sent"]
 
@@ -66,6 +67,7 @@ class RunState:
     parent: str | None = None
     status: str = "pending"
     stored: bool = False
+    failure: Failure | None = None  # Why it is undone.
     without_undo: set[str] = field(default_factory=set)
     undone: set[str] = field(default_factory=set)
     cut_off: set[str] = field(default_factory=set)  # Steps that failed for good by the explorer's doing.

@@ -21,6 +21,7 @@ from stormsail.testing.explorer.strands import Strand, ThreadStrand
 _BLOCKED_SECONDS = 1.0
 HUNG_SECONDS = 10.0
 _POLL_SECONDS = 0.002
+_LONGEST_POLL_SECONDS = 0.05  # Past this the whole process stood still, which is no silence of a step's.
 # Other tasks may keep the loop busy for good, and no chain of callbacks between two steps is this long.
 _CALM_TURNS = 25
 
@@ -69,7 +70,7 @@ class Stage:
 
     async def settle(self, engine_settled: Callable[[], bool]) -> bool:
         """Return once nothing moves but by the schedule's choice. False if a step hangs."""
-        began = time.monotonic()
+        waited, polled_at = 0.0, time.monotonic()
         while True:
             calm = self.loop.create_future()
             self.loop.call_soon(self._watch_loop, calm, _CALM_TURNS)
@@ -79,8 +80,10 @@ class Stage:
             # A copy, since threads come and go. One that has just gone has left a callback on the loop.
             strands = self.strands[:]
             busy = [strand for strand in strands if self._is_busy(strand)]
-            if busy and not await self._are_blocked(busy, time.monotonic() - began):
-                if time.monotonic() - began > HUNG_SECONDS:
+            before, polled_at = polled_at, time.monotonic()
+            waited += min(polled_at - before, _LONGEST_POLL_SECONDS)
+            if busy and not await self._are_blocked(busy, waited):
+                if waited > HUNG_SECONDS:
                     return False
             elif strands == self.strands and (never_calm or not self._ready):
                 due = next(
