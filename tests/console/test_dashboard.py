@@ -135,8 +135,16 @@ async def test_the_overview_counts_the_runs_that_an_open_breaker_holds_up(url, t
 
 def test_a_day_of_waiting_does_not_hide_the_steps(url, busy_shop):
     detail = Desk(url).run("haggling")
+    for number, span in enumerate(detail.timeline):  # However long they really took.
+        span.start = detail.run.started + timedelta(milliseconds=5 * number)
+        span.end = span.end and span.start + timedelta(milliseconds=5)
     chart = chart_of(detail, detail.run.started + timedelta(days=1))
     [squeezed] = chart.squeezed
-    assert squeezed.seconds == pytest.approx(86400, abs=60)
+    assert squeezed.seconds == pytest.approx(86400, abs=1)
     assert squeezed.left > 10
     assert squeezed.left + squeezed.width == pytest.approx(100)
+
+
+async def test_retrying_all_says_how_many_matched(url, busy_shop):
+    response = await mounted(url).post("act", data={"do": "retry_all", "saga": "ship"}, headers=OWN)
+    assert "1 stuck run will try again." in response.text

@@ -1,4 +1,5 @@
 import json
+import shlex
 import signal
 import subprocess
 import sys
@@ -6,6 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from stormsail import saga
+from stormsail.console.calls import read_one
+from stormsail.console.errors import InputError
 from tests.console import shop
 
 BUY, ECHO = "tests.console.shop:buy", "tests.console.shop:echo"
@@ -118,6 +122,20 @@ def test_a_bad_line_is_named_before_anything_starts(stormsail, lines, tmp_path, 
     assert not (tmp_path / "runs.db").exists()
 
 
+def test_a_misspelt_field_is_found_under_keys_that_are_not_text():
+    @saga
+    async def seat(orders: dict[int, shop.Order]) -> None: ...
+
+    assert read_one(seat, '{"orders": {"7": {"id": "a", "price": 1}}}', "one").id == "one"
+    with pytest.raises(InputError, match=r"orders\[7\] has no field 'quantty'"):
+        read_one(seat, '{"orders": {"7": {"id": "a", "price": 1, "quantty": 2}}}', "one")
+
+
+def test_the_id_to_go_on_with_can_be_pasted_into_a_shell(stormsail, lines):
+    ending = stormsail("run", ECHO, "--lines", lines(order("a")), "--id", "may's {line}")
+    assert shlex.split(ending.err.splitlines()[1])[-2:] == ["--id", "may's {line}"]
+
+
 def test_other_mistakes_name_their_remedy(stormsail, lines):
     for arguments, words in [
         (["run", "shop.py"], "module:name"),
@@ -127,6 +145,10 @@ def test_other_mistakes_name_their_remedy(stormsail, lines):
         (["run", BUY, order("a"), "--id", "{order.card}"], "not sensitive"),
         (["run", BUY, "--lines", "missing.jsonl"], "No such file"),
         (["run", BUY, "--lines", lines(b'\n{"order": "\xe9"}')], "line 2 is not UTF-8"),
+        (["run", BUY, order("a"), "--id", ""], "it is empty"),
+        (["run", BUY, order("a"), "--store", ""], "it is empty"),
+        (["run", BUY, ""], "not JSON"),
+        (["run", BUY, order("a"), "--detach", "--store", "sqlite:///:memory:"], "no worker can reach"),
         (["worker", BUY], "not an Engine"),
     ]:
         ending = stormsail(*arguments)

@@ -175,6 +175,8 @@ def test_what_cannot_be_done_says_why_and_changes_nothing(stormsail):
         (["signal", "haggling", "offer", '"\udcff"'], 2, "not JSON"),
         (["retry"], 2, "--all"),
         (["retry", "stuck-step", "--all"], 2, "either"),
+        (["retry", "--all", "--saga", ""], 2, "it is empty"),
+        (["retry", "--all", "--search", " "], 2, "it is empty"),
         (["runs", "--status", "failed"], 2, "use pending, running"),
         (["runs", "--after", "x"], 2, "no place"),
         (["prune", "--older-than", "30"], 2, "a number and a unit"),

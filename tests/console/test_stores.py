@@ -1,7 +1,9 @@
 import contextlib
+import shlex
 import sqlite3
 import subprocess
 import sys
+from datetime import timedelta
 from decimal import Decimal
 
 import psycopg
@@ -85,6 +87,27 @@ def test_a_password_in_a_key_or_an_id_stays_out_of_every_read(stormsail, url):
             assert "redis://shop:***@cache/0" in printed
             assert "hunter2" not in printed
     assert stormsail("locks", "--json").json["locks"][0]["key"] == "order:redis://shop:***@cache/0"
+
+
+def test_the_command_that_show_suggests_acts_on_that_run_alone(stormsail, busy_shop, monkeypatch):
+    monkeypatch.setenv(shop.BROKEN, "1")
+    stormsail("run", "tests.console.shop:ship", '{"order": {"id": "z", "price": 1}}', "--id=--all")
+    suggested = stormsail("show", "--", "--all").out.partition("stormsail retry")[2].splitlines()[0]
+    assert stormsail("retry", *shlex.split(suggested)).out == "Run --all will try again.\n"
+
+
+def test_a_run_is_shown_whatever_its_deadline_and_the_terminals_encoding(url, monkeypatch):
+    async def fill():
+        async with Engine(url, sagas=shop.SAGAS, work=False) as engine:
+            await engine.start(shop.buy(shop.Order("a", Decimal(5))), id="日", deadline=timedelta.max)
+
+    in_thread(fill)
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    printed = subprocess.check_output(
+        [sys.executable, "-m", "stormsail.console", "show", "日", "--store", url]
+    )
+    assert printed.startswith(rb"Run \u65e5 of buy is pending")
+    assert b"9999-12-31" in printed
 
 
 def test_an_action_gives_up_on_a_locked_store(stormsail, busy_shop, tmp_path, monkeypatch):

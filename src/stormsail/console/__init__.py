@@ -1,6 +1,7 @@
 """The `stormsail` command and the dashboard. Both read and act through `desk` and `fleet_desk`."""
 
 import gc
+import io
 import sys
 
 _BRIEF = {"runs", "show", "locks", "status", "dependencies", "features", "actions", "advise"}
@@ -9,6 +10,8 @@ _BRIEF = {"runs", "show", "locks", "status", "dependencies", "features", "action
 def main() -> None:
     if _BRIEF.intersection(sys.argv[1:2]):
         gc.disable()  # These are mostly imports, which leave nothing to collect.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Stored text may not fit the terminal's encoding.
     from stormsail.console.cli import main
 
     try:

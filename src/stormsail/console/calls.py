@@ -24,11 +24,11 @@ _FAULTS_NAMED = 10
 
 class Order(NamedTuple):
     line: int
-    id: str | None
+    id: str
     call: Call[Any]
 
 
-def read_one(saga: Saga[..., Any], text: str, id_pattern: str | None, line: int = 1) -> Order:
+def read_one(saga: Saga[..., Any], text: str, id_pattern: str, line: int = 1) -> Order:
     try:
         given = json.loads(text, object_pairs_hook=_without_repeats, parse_float=str)
         if not isinstance(given, dict):
@@ -42,7 +42,7 @@ def read_one(saga: Saga[..., Any], text: str, id_pattern: str | None, line: int 
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"not JSON: {error}") from None
     call = _call(saga, raw, given)
-    return Order(line, id_pattern and _run_id(id_pattern, call, line), call)
+    return Order(line, _run_id(id_pattern, call, line), call)
 
 
 def read_lines(saga: Saga[..., Any], content: bytes, id_pattern: str) -> list[Order]:
@@ -51,7 +51,7 @@ def read_lines(saga: Saga[..., Any], content: bytes, id_pattern: str) -> list[Or
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"line {line} is not UTF-8; save the file as UTF-8. Nothing was started") from None
-    orders: dict[str | None, Order] = {}
+    orders: dict[str, Order] = {}
     faults: list[InputError] = []
     for line, written in enumerate(io.StringIO(text, newline=None), 1):
         if not written.strip():
@@ -112,6 +112,10 @@ def _refuse_unknown_fields(given: Any, value: Any, path: str) -> None:
             if name not in fields:
                 raise InputError(f"{path} has no field {name!r}; it has {', '.join(map(str, fields))}")
             _refuse_unknown_fields(item, fields[name], f"{path}.{name}")
+    elif isinstance(given, dict) and isinstance(value, dict) and len(given) == len(value):
+        # Its keys, such as numbers or dates, are no longer the text that was given. Their order is.
+        for (key, item), loaded in zip(given.items(), value.values(), strict=True):
+            _refuse_unknown_fields(item, loaded, f"{path}[{key}]")
 
 
 def _fields(value: Any) -> dict[Any, Any] | None:

@@ -13,6 +13,7 @@ from stormsail import clock, validate
 from stormsail.console.errors import InputError, NotApplicableError
 from stormsail.console.transactions import Transactions
 from stormsail.console.views import RunPage, Workload, subject, view_of, waits_of
+from stormsail.console.wording import counted
 from stormsail.errors import CircuitOpenError, SettingError
 from stormsail.store import inspection, mailbox, reads
 from stormsail.store.database import Connection, database_at
@@ -143,7 +144,7 @@ class Desk:
 
         return self._act(run_id, act)
 
-    def retry_all(self, wanted: RunFilter, sender: str) -> int:
+    def retry_all(self, wanted: RunFilter, sender: str) -> str:
         """Each stuck run that matches is retried once, even if it is stuck again before the last is."""
         wanted = msgspec.structs.replace(wanted, statuses=("stuck",))
         after: Cursor | None = Cursor()
@@ -158,7 +159,7 @@ class Desk:
         while after is not None:
             resumed, after = self._store.change(act)
             total += resumed
-        return total
+        return f"{counted(total, 'stuck run')} will try again."
 
     def settle(self, run_id: str, result: str, step: str | None, sender: str) -> str:
         """`step` is the `failed_step` that the operator saw, so that no other is taken as done."""

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from stormsail.console.errors import InputError
 from stormsail.console.wording import duration, without_passwords
 from stormsail.fleet import Operator
+from stormsail.fleet.records import SAMPLE_MS
 from stormsail.fleet.views import ActionView, DependencyView, FeatureView
 
-_SAMPLES_IN_A_MINUTE = 6
+_SAMPLES_IN_A_MINUTE = 60_000 // SAMPLE_MS
 _FAILING_SHARE = 0.1
 _FAILING_CALLS = 3
 _URGENCY = {"open": 0, "half_open": 1}
@@ -34,7 +35,8 @@ def last_minute(view: DependencyView) -> LastMinute:
     failed, rejected = sum(s.failed for s in samples), sum(s.rejected for s in samples)
     ran = failed + sum(s.ok + s.refused for s in samples)
     p99 = max((s.p99 for s in samples if s.p99 is not None), default=None)
-    return LastMinute((ran + rejected) / (10 * len(samples) or 1), failed, failed / (ran or 1), rejected, p99)
+    seconds = len(samples) * SAMPLE_MS / 1000
+    return LastMinute((ran + rejected) / (seconds or 1), failed, failed / (ran or 1), rejected, p99)
 
 
 def explain(view: DependencyView) -> str:

@@ -19,7 +19,7 @@ from stormsail.values import store_failure
 
 class Report(msgspec.Struct, omit_defaults=True):
     line: int
-    id: str | None
+    id: str
     status: str  # A run's status, or `accepted` if nobody waits for it, or `rejected` if it never began.
     result: msgspec.Raw = msgspec.Raw()
     error: str | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -23,6 +23,8 @@ from stormsail.store.records import (
     moment,
     split_id,
 )
+
+_LAST_MOMENT = datetime(9999, 12, 31, tzinfo=UTC).timestamp()  # A deadline may be timedelta.max away.
 
 Outcome = Literal[
     "succeeded", "settled", "failed", "running", "waiting", "retrying", "stuck", "dropped", "happened"
@@ -61,7 +63,7 @@ def detail_of(snapshot: Snapshot, locks: list[LockLine], now: float) -> RunDetai
         {name: without_passwords(value.shown()) for name, value in decode_arguments(row.arguments).items()},
         without_passwords(answer.value.shown()) if answer.value else None,
         without_passwords(str(answer.failure)) if answer.failure else None,
-        None if row.deadline is None else moment(row.deadline / 1000),
+        None if row.deadline is None else moment(min(row.deadline / 1000, _LAST_MOMENT)),
         [without_passwords(describe_wait(wait, now)) for wait in waits_of(row) if not wait.stuck],
         locks,
         list(heapq.merge(_spans_of(snapshot), _from_outside(history), key=lambda span: span.start)),

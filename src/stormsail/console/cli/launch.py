@@ -1,6 +1,7 @@
 """Commands that execute the application's code."""
 
 import os
+import shlex
 import sys
 from collections import Counter
 from pathlib import Path
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from stormsail.sagas import Engine, Saga
 
 # Never from the environment: a stray variable must not part an engine from the rest of its application.
-_other_store = click.option("--store", metavar="URL", help="Use this store, not the engine's own.")
+_other_store = options.text("--store", "URL", "Use this store, not the engine's own.")
 
 
 @click.command()
@@ -29,7 +30,7 @@ _other_store = click.option("--store", metavar="URL", help="Use this store, not 
 @click.option(
     "--lines", type=Path, metavar="FILE", help="One run for each line of JSON; - is standard input."
 )
-@click.option("--id", help="The run's id. It may hold {line} or an argument, as in trip-{trip.id}.")
+@options.text("--id", "ID", "The run's id. It may hold {line} or an argument, as in trip-{trip.id}.")
 @click.option("--engine", metavar="MODULE:NAME", help="By default, the one in the saga's module.")
 @click.option("--detach", is_flag=True, help="Only store the runs, for workers.")
 @click.option(
@@ -41,12 +42,12 @@ def run(
     saga: str,
     arguments: str | None,
     lines: Path | None,
-    id: str | None,
+    id: str,
     engine: str | None,
     detach: bool,
     concurrency: int,
     as_json: bool,
-    store: str | None,
+    store: str,
 ) -> None:
     """Run a saga, once or for each line of a file.
 
@@ -56,7 +57,8 @@ def run(
 
     definition, engines = loading.load_saga(saga)
     if lines is None:
-        orders = [calls.read_one(definition, arguments or "{}", id or os.urandom(8).hex())]
+        id = id or os.urandom(8).hex()
+        orders = [calls.read_one(definition, "{}" if arguments is None else arguments, id)]
     elif arguments is not None:
         raise InputError("give the arguments either as JSON or with --lines, not both")
     else:
@@ -66,8 +68,10 @@ def run(
         engines = [loading.load_engine(engine)]
     chosen = _choose(definition, engines, orders, store, detach)
     chosen._catalog.new_run(orders[0].call, 0)  # Raises if the engine was not given this saga.
+    if detach and chosen._database.in_memory:
+        raise InputError("no worker can reach a store in memory; give another --store, or leave out --detach")
     output.note(f"Starting {counted(len(orders), 'run')} of {definition.name} on {chosen._database}")
-    again = f"To go on without repeating any run, give the same input and --id '{id or orders[0].id}'"
+    again = f"To go on without repeating any run, give the same input and --id {shlex.quote(id)}"
     if lines is not None:
         output.note(again)
     if not _carry_out(chosen, orders, concurrency, detach, as_json, batch=lines is not None):
@@ -92,7 +96,7 @@ def _read_lines(saga: "Saga[..., Any]", file: Path, id_pattern: str) -> "list[Or
 
 
 def _choose(
-    saga: "Saga[..., Any]", engines: "list[Engine]", orders: "list[Order]", store: str | None, detach: bool
+    saga: "Saga[..., Any]", engines: "list[Engine]", orders: "list[Order]", store: str, detach: bool
 ) -> "Engine":
     from stormsail.console.desk import Desk, run_filter
     from stormsail.sagas import Engine
@@ -167,7 +171,7 @@ def _say_stopping() -> None:
 @click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Runs loaded at once.")
 @click.option("--drain", metavar="TIME", help="How long to drain, such as 25s.")
 @_other_store
-def worker(engine: str, concurrency: int | None, drain: str | None, store: str | None) -> None:
+def worker(engine: str, concurrency: int | None, drain: str | None, store: str) -> None:
     """Execute an engine's runs until SIGTERM or Ctrl-C."""
     import asyncio
     import logging

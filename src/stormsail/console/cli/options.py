@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import getpass
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -42,6 +43,17 @@ limit = click.option(
     "--limit", default=50, type=click.IntRange(1, 1_000_000), metavar="N", help="List at most this many."
 )
 run = click.argument("run")
+
+
+def text(flag: str, metavar: str, purpose: str) -> Callable[[Any], Any]:
+    """Its value is "" only if it is left out, so that a shell's unset variable cannot widen a command."""
+
+    def refuse_blank(context: click.Context, option: click.Parameter, value: str | None) -> str:
+        if value is not None and not value.strip():
+            raise click.BadParameter("it is empty; give it a value, or leave the option out")
+        return value or ""
+
+    return click.option(flag, metavar=metavar, help=purpose, callback=refuse_blank)
 
 
 def desk_at(url: str) -> Desk:

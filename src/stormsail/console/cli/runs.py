@@ -11,7 +11,7 @@ from stormsail.console.cli import options, output
 from stormsail.console.cli.options import desk_at, sender
 from stormsail.console.cli.output import State
 from stormsail.console.errors import InputError
-from stormsail.console.wording import counted, duration, parse_duration, relative
+from stormsail.console.wording import duration, parse_duration, relative
 
 if TYPE_CHECKING:
     from stormsail.console.timeline import RunDetail
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from stormsail.store.inspection import Claim, LockLine
     from stormsail.store.listing import RunFilter
 
-_saga = click.option("--saga", default="", metavar="NAME", help="Only runs of this saga or task.")
-_search = click.option("--search", default="", metavar="TEXT", help="Part of the id, or of why it is stuck.")
-_since = click.option("--since", default="", metavar="AGE", help="Only runs started within 15m, 12h, 7d...")
+_saga = options.text("--saga", "NAME", "Only runs of this saga or task.")
+_search = options.text("--search", "TEXT", "Part of the id, or of why it is stuck.")
+_since = options.text("--since", "AGE", "Only runs started within 15m, 12h, 7d...")
 
 
 def _filter(statuses: Iterable[str], saga: str, search: str, since: str) -> "RunFilter":
@@ -112,7 +112,7 @@ def show(run: str, as_json: bool, store: str) -> None:
 def _print_summary(detail: "RunDetail") -> None:
     run = detail.run
     output.say(f"Run {run.id} of {run.saga} is", State(run.status))
-    quoted = shlex.quote(run.id)
+    quoted = "-- " * run.id.startswith("-") + shlex.quote(run.id)  # Or it would be read as an option.
     facts = [
         ("Problem", run.reason if run.status == "stuck" else None),
         *(("Now", wait) for wait in detail.waits or [run.reason] * (run.status == "pending")),
@@ -192,8 +192,7 @@ def retry(
     if run is not None and not (every or saga or search or since):
         output.say(desk_at(store).retry(run, sender(operator)))
     elif run is None and every:
-        count = desk_at(store).retry_all(_filter([], saga, search, since), sender(operator))
-        output.say(f"{counted(count, 'stuck run')} will try again.")
+        output.say(desk_at(store).retry_all(_filter([], saga, search, since), sender(operator)))
     else:
         raise InputError("give either one run's id, or --all with any of --saga, --search and --since")
 

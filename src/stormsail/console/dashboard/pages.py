@@ -14,7 +14,6 @@ from stormsail.console.desk import Desk, run_filter
 from stormsail.console.errors import InputError, NotApplicableError
 from stormsail.console.fleet_desk import FleetDesk, last_minute
 from stormsail.console.views import subject
-from stormsail.console.wording import counted
 from stormsail.errors import StoreError
 from stormsail.store.records import moment
 
@@ -133,8 +132,7 @@ class Pages:
             case "retry":
                 message = desk.retry(run, operator)
             case "retry_all":
-                count = desk.retry_all(run_filter([], field("saga"), field("search")), operator)
-                message = f"{counted(count, 'stuck run')} will try again."
+                message = desk.retry_all(run_filter([], field("saga"), field("search")), operator)
             case "settle":
                 message = desk.settle(run, field("result"), field("step"), operator)
             case "force_open":
