@@ -3,6 +3,7 @@ import gc
 import threading
 import weakref
 from collections import OrderedDict, namedtuple
+from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone
@@ -261,6 +262,68 @@ def test_a_thread_local_in_a_later_helper_or_another_method_shares_no_answer(men
     assert caplog.text.count("uses `local`") == 2
 
 
+APPLICATION = """
+import types
+
+class Client:
+    def headers(self):
+        return {"X-Tenant": self.tenant}
+
+class Config: ...
+
+state, client, request, other_module = {}, None, types.SimpleNamespace(), types.ModuleType("other")
+
+def helper():
+    return current_tenant
+"""
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        ("TENANT_ID = {!r}", "TENANT_ID"),
+        ("current_tenant = {!r}", "helper()"),
+        ("other_module.org = {!r}", "other_module.org"),
+        ("state['tenant'] = {!r}", "state['tenant']"),
+        ("state['tenant'] = {!r}", "state.get('tenant')"),
+        ("Config.account = {!r}", "Config.account"),
+        ("request.user = {!r}", "request.user"),
+        ("client = client or Client(); client.tenant = {!r}", "client.headers()['X-Tenant']"),
+    ],
+)
+def test_a_tenant_in_a_plain_global_has_its_own_answers(menus, caplog, write, read):
+    module = {"__name__": __name__}
+    exec(APPLICATION, module)
+    get = menus.guard(eval(f"lambda: {read}", module), fallback=Stale(60))
+
+    def request(tenant):
+        exec(write.format(tenant), module)
+        return get()
+
+    assert [request("a"), request("b")] == ["a", "b"]
+    menus.force_open()
+    assert [request("a"), request("b")] == ["a", "b"]
+    with pytest.raises(CircuitOpenError):
+        request("c")
+    assert "global or context variable" in caplog.text
+
+
+def test_globals_that_are_not_the_caller_may_change(menus):
+    users, calls_by_user, user_service = {}, {}, {"calls": 0}
+
+    @menus.guard(fallback=Stale(60))
+    def get(user):
+        user_service["calls"] += 1
+        if flask.has_app_context():
+            return flask.g.user
+        users[user] = calls_by_user[user] = user_service["calls"]
+        return {"user": user}
+
+    get("a")
+    menus.force_open()
+    assert get("a") == {"user": "a"}
+
+
 def test_flasks_g_keeps_tenants_apart_wherever_it_is_read(menus):
     app, hooks = flask.Flask(__name__), [lambda: flask.g.shop]
     get = menus.guard(lambda: hooks[0](), fallback=Stale(60))
@@ -403,6 +466,25 @@ async def test_a_slow_old_answer_does_not_replace_a_newer_one(menus, clock):
     await slow
     menus.force_open()
     assert await get() == "new"
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_an_answer_on_its_way_does_not_outlive_a_refusal_or_a_clearing(menus, refused):
+    fallback = Stale(60, key=lambda work: None)
+    get = menus.guard(lambda work: work(), fallback=fallback)
+
+    def refuse():
+        raise RefusedError("access revoked")
+
+    def overtaken():
+        with suppress(RefusedError):
+            get(refuse) if refused else fallback.clear()
+        return "old"
+
+    assert get(overtaken) == "old"
+    with pytest.raises(ZeroDivisionError):
+        get(lambda: 1 / 0)
+    assert [get(lambda: "new"), get(lambda: 1 / 0)] == ["new", "new"]
 
 
 def test_what_cannot_be_keyed_or_copied_harms_no_call_and_is_logged_once(menus, caplog):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections import OrderedDict
@@ -10,16 +11,19 @@ from typing import Any, NamedTuple
 
 from stormsail import threads
 
+# Puts the beginnings of calls, refusals and clearings in one order.
+next_number = itertools.count().__next__
+
 
 class Answer(NamedTuple):
-    asked: float
+    asked: int
     received: float
     size: int
     pickled: bool
     frozen: Any
 
     @classmethod
-    def of(cls, value: Any, asked: float, received: float) -> Answer:
+    def of(cls, value: Any, asked: int, received: float) -> Answer:
         """Pickling is many times faster than deepcopy, and measures. The bytes never leave this process."""
         import copy
         import pickle
@@ -46,6 +50,8 @@ class Answers:
         self._max_bytes = max_bytes
         self._entries: OrderedDict[Hashable, Answer] = OrderedDict()
         self._bytes = 0
+        self._revoked: OrderedDict[Hashable, int] = OrderedDict()
+        self._cleared = -1
         self._new_lock()
         threads.after_fork(self, Answers._new_lock)
 
@@ -64,7 +70,8 @@ class Answers:
         entries = self._entries
         with self._lock:
             previous = entries.get(key)
-            if previous is not None and previous.asked > answer.asked:
+            ended = self._revoked.get(key, self._cleared) if self._revoked else self._cleared
+            if answer.asked < (ended if previous is None else previous.asked):
                 return  # A slow call was overtaken.
             self.drop(key)
             if answer.size > self._max_bytes:
@@ -84,7 +91,18 @@ class Answers:
             if answer is not None:
                 self._bytes -= answer.size
 
+    def revoke(self, key: Hashable) -> None:
+        """Drop its answer, and any that is still on its way."""
+        with self._lock:
+            self.drop(key)
+            self._revoked[key] = next_number()
+            self._revoked.move_to_end(key)
+            if len(self._revoked) > self._max_entries:
+                self._revoked.popitem(last=False)
+
     def clear(self) -> None:
         with self._lock:
+            self._cleared = next_number()
+            self._revoked.clear()
             self._entries.clear()
             self._bytes = 0

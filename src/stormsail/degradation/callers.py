@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator
 from contextvars import copy_context
 
 from stormsail.degradation.fingerprint import Fingerprinter
+from stormsail.degradation.hidden_state import HiddenState
 
 # For each value that counts: where it is kept, its name, and its picture.
 Caller = frozenset[tuple[Hashable, str, Hashable]]
@@ -28,10 +29,10 @@ _PLUMBING_MODULES = re.compile(
 )
 
 
-def from_context(prints: Fingerprinter) -> Caller:
+def current(prints: Fingerprinter, hidden: HiddenState) -> Caller:
     return frozenset(
         (place, name, prints.of(value))
-        for place, name, value in _ambient()
+        for place, name, value in (*_ambient(), *hidden.callers())
         if not (_is_plumbing_name(name) or _PLUMBING_MODULES.match(type(value).__module__))
     )
 

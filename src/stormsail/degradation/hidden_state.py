@@ -1,36 +1,75 @@
-"""Finds code that may learn who is asking from a place that no key can see."""
+"""Where a function may learn who is asking, besides its arguments and the context variables.
+
+A global counts only if it is named for the caller. If all of them did, any counter or cache that the function
+touches would keep its answers from ever matching.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import sys
+import re
 import threading
-from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
 from typing import Any
 
-_MAX_FUNCTIONS = 300
+from stormsail.degradation import reach
+
+# current_tenant and USER_ID, but not users, user_service or orders_by_user.
+_NAMES_THE_CALLER = re.compile(
+    r"(?!(.*_)?(by|per|for|to)_)(\w*_)?(tenant|account|customer|org|organi[sz]ation|workspace|user)"
+    r"(_?(id|key|name|slug))?",
+    re.I,
+).fullmatch
 
 
-def used_by(function: Callable[..., Any], owner: type | None = None) -> str | None:
-    """The name of a thread-local, Flask's request or Django's connection that it or its helpers use.
+class HiddenState:
+    """`unreadable` names a thread-local, Flask's request or Django's connection that the code uses."""
 
-    `owner` is the class of a method's `self`. The nearest helpers are read first.
-    """
-    found = _functions_in(function, ())
-    seen = set(found)
-    for current in found:
-        named = _named_by(current)
-        for name, value in named.items():
-            if _differs_by_caller(name, type(value)):  # A proxy answers isinstance by finding its request.
-                return name
-        for value in (*named.values(), owner):
-            for helper in _functions_in(value, current.__code__.co_names):
-                if helper not in seen and len(seen) < _MAX_FUNCTIONS:
-                    seen.add(helper)
-                    found.append(helper)
-    return None
+    def __init__(self, function: Callable[..., Any], owner: type | None) -> None:
+        self.unreadable: str | None = None
+        variables: dict[Hashable, reach.Variable] = {}
+        words: set[object] = set()
+        package = None
+        for current, read in reach.walk(function, owner):
+            for variable in read:
+                # A proxy answers isinstance by finding its request.
+                if _differs_by_caller(variable.name, type(variable.value())):
+                    self.unreadable = self.unreadable or variable.name
+            its_package = str(current.__module__).partition(".")[0]
+            package = package or its_package
+            if its_package == package or not reach.is_installed(current):
+                variables |= {(each.name, id(each.home)): each for each in read}
+                for code in reach.codes_of(current):
+                    words.update(code.co_names, code.co_consts)
+        self._fields = [word for word in words if isinstance(word, str) and _NAMES_THE_CALLER(word)]
+        self._named = [pair for pair in variables.items() if _NAMES_THE_CALLER(pair[1].name)]
+        self._holders = list(variables.items()) if self._fields else []
+
+    def callers(self) -> Iterator[tuple[Hashable, str, object]]:
+        """The place, name and present value of each global, or field of one, that is named for the caller."""
+        for place, variable in self._named:
+            if _is_data(value := variable.value()):
+                yield place, variable.name, value
+        for place, variable in self._holders:
+            for field, value in _among(variable.value(), self._fields):
+                if _is_data(value):
+                    yield place, f"{variable.name}.{field}", value
+
+
+def _among(holder: Any, fields: list[str]) -> list[tuple[str, object]]:
+    """Keys or plain attributes. Never a property, which might call the service."""
+    kind = type(holder)
+    if issubclass(kind, dict):
+        return [(field, holder[field]) for field in fields if field in holder]
+    if kind.__module__ == "werkzeug.local":  # Flask's `g` counts already, and raises outside a request.
+        return []
+    own = getattr(holder, "__dict__", getattr(kind, "__slots__", ()))
+    return [(field, getattr(holder, field, None)) for field in fields if field in own]
+
+
+def _is_data(value: object) -> bool:
+    """Not code, nor a model's column."""
+    return not (callable(value) or type(value) is ModuleType or hasattr(type(value), "__get__"))
 
 
 def _differs_by_caller(name: str, kind: type) -> bool:
@@ -39,49 +78,3 @@ def _differs_by_caller(name: str, kind: type) -> bool:
     if kind.__module__ == "django.utils.connection":  # Some multi-tenant backends keep the tenant on it.
         return name == "connection"
     return issubclass(kind, threading.local)
-
-
-def _functions_in(value: Any, attributes: tuple[str, ...]) -> list[FunctionType]:
-    """The value, if it is a function. Of an application's class or object, the methods with these names."""
-    if type(value) is FunctionType or type(value) is MethodType:
-        function = inspect.unwrap(getattr(value, "__func__", value))
-        return [function] if type(function) is FunctionType and not _is_trusted(function) else []
-    kind = value if issubclass(type(value), type) else type(value)
-    if _is_trusted(kind) or _is_installed(kind):
-        return []
-    members = [inspect.getattr_static(kind, name, None) for name in attributes]
-    methods = [member.fget if type(member) is property else member for member in members]
-    return [each for method in methods for each in _functions_in(getattr(method, "__func__", method), ())]
-
-
-def _is_trusted(value: Any) -> bool:
-    package = str(value.__module__).partition(".")[0]
-    return package == "stormsail" or package in sys.stdlib_module_names
-
-
-def _is_installed(kind: type) -> bool:
-    """A library's client may keep a connection for each thread, which says nothing of the caller."""
-    return "-packages" in (getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-
-
-def _named_by(function: FunctionType) -> dict[str, Any]:
-    """What the function's code takes from its globals and its closure, and from modules among those."""
-    import dis
-
-    visible = dict(function.__globals__)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # Not assigned yet.
-            visible[name] = cell.cell_contents
-    found, codes = {}, [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-        value = None
-        for instruction in dis.get_instructions(code):
-            name = instruction.argval
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-                value = found[name] = visible.get(name)
-            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and type(value) is ModuleType:
-                value = found[name] = vars(value).get(name)
-            else:
-                value = None
-    return found

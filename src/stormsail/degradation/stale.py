@@ -9,9 +9,10 @@ from contextvars import ContextVar
 from typing import Any
 
 from stormsail import clock, validate
-from stormsail.degradation import callers, hidden_state
-from stormsail.degradation.answers import Answer, Answers
+from stormsail.degradation import callers
+from stormsail.degradation.answers import Answer, Answers, next_number
 from stormsail.degradation.fingerprint import Fingerprinter, NoFingerprintError
+from stormsail.degradation.hidden_state import HiddenState
 from stormsail.degradation.report import note_stale
 from stormsail.errors import SettingError, UsageError
 from stormsail.guards import DECLINED, Dependency, Fallback
@@ -19,15 +20,19 @@ from stormsail.guards.guard import Args, Kwargs
 from stormsail.guards.registry import Living
 
 _ANSWERS_BEFORE_DOUBT = 50
+_NEEDS_SCOPE = (
+    "uses `{}`, so its answer may depend on who is asking; pass that in as an argument, or give "
+    "Stale a scope=, a function that returns the tenant (or None for all)"
+)
 
 
 class Stale(Fallback):
     """Answer a failed or rejected call with a copy of the last good result, if it is within `max_age`.
 
-    Answers are kept apart by function, dependency, arguments and context variables. `key`, a function of
-    the call's arguments, replaces the arguments in that; `scope`, a function of nothing that says who is
-    asking, replaces the context variables. The limits are for each function. Reports show `name`, or else
-    the dependency's.
+    Answers are kept apart by function, dependency, arguments, context variables, and globals that are named
+    for a tenant. `key`, a function of the call's arguments, replaces the arguments in that; `scope`, a
+    function of nothing that says who is asking, replaces the last two. The limits are for each function.
+    Reports show `name`, or else the dependency's.
     """
 
     def __init__(
@@ -71,7 +76,7 @@ class _Question:
     def __init__(self) -> None:
         self.key: tuple[Hashable, Any] | None = None
         self.prints = Fingerprinter()
-        self.asked = clock.active.monotonic()
+        self.asked = next_number()
         self.built_on_stale = False
 
 
@@ -89,9 +94,9 @@ class _Keeper(Fallback):
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise UsageError(f"{self._name} is a generator, with no one answer to keep; return a list")
         self._function = function
-        if problem := self._hidden_caller(None):
-            raise UsageError(f"{self._name} {problem}")
-        self._hidden: dict[type | None, str | None] = {}
+        if policy.scope is None and (name := HiddenState(function, None).unreadable):
+            raise UsageError(f"{self._name} {_NEEDS_SCOPE.format(name)}")
+        self._hidden: dict[type | None, HiddenState] = {}
         self._signature = _signature(function)
         parameters = self._signature.parameters
         self._is_method = next(iter(parameters), None) == "self"
@@ -105,10 +110,7 @@ class _Keeper(Fallback):
     def begin(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         question = _Question()
         try:
-            if problem := self._hidden_caller_now(args):
-                self._warn_once("hidden", f"it {problem}")
-            else:
-                question.key = self._key(question.prints, args, kwargs)
+            question.key = self._key(question.prints, args, kwargs)
         except Exception as error:
             cause = str(error) if isinstance(error, NoFingerprintError) else type(error).__name__
             self._warn_once("key", f"its arguments or context have no key ({cause}); check key= and scope=")
@@ -133,7 +135,7 @@ class _Keeper(Fallback):
             self._latest = question.key, question.prints
 
     def forget(self, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
-        self.answers.drop((weakref.ref(dependency), args[0].key))
+        self.answers.revoke((weakref.ref(dependency), args[0].key))
 
     def recover(self, dependency: Dependency, args: Args, kwargs: Kwargs, error: Exception) -> Any:
         question, now = args[0], clock.active.monotonic()
@@ -153,23 +155,22 @@ class _Keeper(Fallback):
         note_stale(self.policy.name or dependency.group, now - answer.received)
         return value
 
-    def _hidden_caller(self, owner: type | None) -> str | None:
-        name = hidden_state.used_by(self._function, owner) if self.policy.scope is None else None
-        return name and (
-            f"uses `{name}`, so its answer may depend on who is asking; pass that in as an argument, or give "
-            "Stale a scope=, a function that returns the tenant (or None for all)"
-        )
-
-    def _hidden_caller_now(self, args: Args) -> str | None:
+    def _hidden_state(self, args: Args) -> HiddenState:
         """By the first call, its class and the helpers that are written below it exist too."""
         owner = type(args[0]) if self._is_method and args else None
         if owner not in self._hidden:
-            self._hidden[owner] = self._hidden_caller(owner)
+            self._hidden[owner] = HiddenState(self._function, owner)
         return self._hidden[owner]
 
-    def _key(self, prints: Fingerprinter, args: Args, kwargs: Kwargs) -> tuple[Hashable, Hashable]:
+    def _key(self, prints: Fingerprinter, args: Args, kwargs: Kwargs) -> tuple[Hashable, Hashable] | None:
         policy = self.policy
-        caller = callers.from_context(prints) if policy.scope is None else prints.of(policy.scope())
+        if policy.scope is not None:
+            caller = prints.of(policy.scope())
+        elif (hidden := self._hidden_state(args)).unreadable:
+            self._warn_once("hidden", f"it {_NEEDS_SCOPE.format(hidden.unreadable)}")
+            return None
+        else:
+            caller = callers.current(prints, hidden)
         if policy.key is not None:
             return prints.of(policy.key(*args, **kwargs)), caller
         if kwargs or len(args) != self._arity:
@@ -203,8 +204,9 @@ class _Keeper(Fallback):
             names = ", ".join(sorted({name for _, name, _ in key[1] ^ latest[1]}))
             self._warn_once(
                 "context",
-                f"the context variable {names} differs from when it last answered; if that does not change "
-                "the answer, give Stale a scope=, a function that returns the tenant (or None for all)",
+                f"the global or context variable {names} differs from when it last answered; if that does "
+                "not change the answer, give Stale a scope=, a function that returns the tenant (or None for "
+                "all)",
             )
 
     def _warn_once(self, kind: str, problem: str) -> None:
