@@ -64,15 +64,6 @@ class Mark:
             return Outcome.UNKNOWN if outcome.classify(error) is Outcome.NOT_SENT else None
         return Outcome.NOT_SENT if failure and failure[0] is error else None
 
-    def succeed(self, ticket: Phase, started: float) -> None:
-        """A function that returns a 503 response, or swallows a timeout, has not seen a healthy service."""
-        failure = self.failure
-        self.leave()
-        if failure is None:
-            self.gate.succeed(ticket, started)
-        else:
-            self.gate.fail(ticket, started, *failure)
-
 
 def gate_inside(gate: Gate) -> Any:
     """The gate for a request: a stand-in if the running code is in an attempt at the same dependency."""

@@ -95,10 +95,7 @@ def _shortcut_async(guard: Guard, dependency: Dependency, general: Callable[...,
 
 
 def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
-    untried = True  # Until it has returned once, it may be about to make the dependency's first client.
-
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        nonlocal untried
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
@@ -120,7 +117,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 probing.set(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             job = None
-            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or untried else None
+            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or guard.untried else None
             try:
                 if timeout is None and gate.interceptor is None:
                     result = guard.function(*args, **kwargs)
@@ -141,13 +138,9 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 ):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                verdict = mark.leave(error) if mark else None
-                ending = gate.fail(
-                    ticket, started, error, verdict, release=not (job and job.straggling), caller=guard
-                )
+                release = not (job and job.straggling)
+                ending = guard.fail(dependency, gate, ticket, started, mark, kept, error, release)
                 if ending is None:
-                    if kept is not None and isinstance(error, Exception):
-                        guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
@@ -156,20 +149,14 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                         mark.leave()
                     gate.abandon(ticket)
                     raise guard.returned_coroutine(result)
-                if mark is None:
+                if mark is None and kept is None:
                     gate.succeed(ticket, started)
                 else:
-                    untried = False
-                    kept = None if mark.failure else kept  # What a failed request gave is no good answer.
-                    mark.succeed(ticket, started)
-                if kept is not None:
-                    guard.remember(dependency, *kept, result)
+                    guard.succeed(dependency, gate, ticket, started, mark, kept, result)
                 failure = None
                 return result
             failures += 1
-            pause = gate.pause_before_retry(
-                guard.retry_under(gate), guard.idempotent, failures, failure, ending
-            )
+            pause = guard.pause_before_retry(gate, failures, failure, ending)
             if pause is None:
                 break
             clock.active.block(pause)
@@ -182,10 +169,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
 
 
 def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[..., Any]:
-    untried = True
-
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        nonlocal untried
         if _saga_body() is not None:
             raise guard.called_in_saga_body()
         dependency = fixed or pick(args, kwargs)
@@ -209,7 +193,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
             work = guard.function
             if gate.interceptor is not None:
                 work = partial(_intercepted, gate.interceptor.around_async, work)
-            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or untried else None
+            mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or guard.untried else None
             try:
                 if timeout is None and _deadline() is None:
                     result = await work(*args, **kwargs)
@@ -219,27 +203,19 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 if guard.fails_if is not None and guard.fails_if(result):
                     raise FailedResultError(gate.name, result)
             except BaseException as error:
-                ending = gate.fail(ticket, started, error, mark.leave(error) if mark else None, caller=guard)
+                ending = guard.fail(dependency, gate, ticket, started, mark, kept, error)
                 if ending is None:
-                    if kept is not None and isinstance(error, Exception):
-                        guard.forget(dependency, *kept)
                     raise
                 failure = error
             else:
-                if mark is None:
+                if mark is None and kept is None:
                     gate.succeed(ticket, started)
                 else:
-                    untried = False
-                    kept = None if mark.failure else kept  # What a failed request gave is no good answer.
-                    mark.succeed(ticket, started)
-                if kept is not None:
-                    guard.remember(dependency, *kept, result)
+                    guard.succeed(dependency, gate, ticket, started, mark, kept, result)
                 failure = None
                 return result
             failures += 1
-            pause = gate.pause_before_retry(
-                guard.retry_under(gate), guard.idempotent, failures, failure, ending
-            )
+            pause = guard.pause_before_retry(gate, failures, failure, ending)
             if pause is None:
                 break
             await clock.active.sleep(pause)

@@ -1,4 +1,4 @@
-"""The options of one guarded function, and what happens when its attempts run out."""
+"""The options of one guarded function, and what follows from the end of each of its attempts."""
 
 from __future__ import annotations
 
@@ -14,9 +14,12 @@ from stormsail.guards.errors import FailedResultError
 from stormsail.guards.hooks import DECLINED, Fallback
 from stormsail.guards.options import INHERIT, Inherit
 from stormsail.guards.retry import Retry
+from stormsail.outcome import Outcome
 
 if TYPE_CHECKING:
+    from stormsail.guards.circuit import Phase
     from stormsail.guards.dependency import Dependency
+    from stormsail.guards.enclosing import Mark
     from stormsail.guards.gate import Gate
 
 Args = tuple[Any, ...]
@@ -56,6 +59,7 @@ class Guard:
         self.fails_if = given.get("fails_if")
         self.fallback = given.get("fallback")
         self.fallback_used = False
+        self.untried = True  # Until it has returned once, it may yet make its dependency's first client.
         retry, timeout = given.get("retry", INHERIT), given.get("timeout", INHERIT)
         self._retry: Retry | Inherit | None = retry if retry is INHERIT else options.checked("retry", retry)
         self.inherits_timeout = timeout is INHERIT
@@ -99,16 +103,53 @@ class Guard:
     def timeout_under(self, gate: Gate) -> float | None:
         return gate.timeout if self.inherits_timeout else self.timeout
 
-    def remember(self, dependency: Dependency, args: Args, kwargs: Kwargs, result: Any) -> None:
-        if self.keeper is not None:
+    def succeed(
+        self,
+        dependency: Dependency,
+        gate: Gate,
+        ticket: Phase,
+        started: float,
+        mark: Mark | None,
+        kept: tuple[Args, Kwargs] | None,
+        result: Any,
+    ) -> None:
+        """Report an attempt that returned. `kept` is what the keeper made of its arguments."""
+        if mark is not None:
+            self.untried = False
+            failure = mark.failure
+            mark.leave()
+            if failure is not None:  # It returned a 503 response, or swallowed a timeout.
+                gate.fail(ticket, started, *failure)
+                return
+        gate.succeed(ticket, started)
+        if self.keeper is not None and kept is not None:
             try:
-                self.keeper.remember(dependency, args, kwargs, result)
+                self.keeper.remember(dependency, *kept, result)
             except Exception:
                 events.log_ignored(self.keeper.remember)
 
-    def forget(self, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
-        if self.keeper is not None:
-            self.keeper.forget(dependency, args, kwargs)
+    def fail(
+        self,
+        dependency: Dependency,
+        gate: Gate,
+        ticket: Phase,
+        started: float,
+        mark: Mark | None,
+        kept: tuple[Args, Kwargs] | None,
+        error: BaseException,
+        release: bool = True,
+    ) -> Outcome | None:
+        """Report an attempt that raised. The outcome is None unless a retry or a fallback may follow."""
+        verdict = mark.leave(error) if mark else None
+        ending = gate.fail(ticket, started, error, verdict, release=release, caller=self)
+        if ending is None and self.keeper is not None and kept is not None and isinstance(error, Exception):
+            self.keeper.forget(dependency, *kept)
+        return ending
+
+    def pause_before_retry(
+        self, gate: Gate, failures: int, error: Exception, ending: Outcome
+    ) -> float | None:
+        return gate.pause_before_retry(self.retry_under(gate), self.idempotent, failures, error, ending)
 
     def give_up(self, dependency: Dependency, args: Args, kwargs: Kwargs, error: Exception) -> Any:
         """The fallback's answer, else the result that counted as a failure, else raise the error."""
