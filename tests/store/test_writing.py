@@ -25,6 +25,18 @@ def test_text_comes_back_as_it_went(join):
     assert a.do(reads.news, "a", [], [], AWKWARD).keys_held == set(AWKWARD)
 
 
+def test_long_entries_commit_beside_short_ones_and_are_fenced_like_them(join):
+    a, b = join("a"), join("b")
+    long = '["' + '\\u0000\\"🌊' * 20_000 + '"]'
+    a.commit(creation("x", entry=long), creation("y", entry="[1]"))
+    # The second has no shortcut on any database.
+    a.commit(
+        Write("x", 0, 1, position=1, entry="[2]"), Write("y", 0, 1, position=1, entry=long, withdraw=True)
+    )
+    assert b.write(Write("x", 0, 1, position=2, entry=long)).verdict == "fenced"
+    assert (a.entries("x"), a.entries("y")) == ([long, "[2]"], ["[1]", long])
+
+
 def test_an_id_is_created_once_even_within_a_batch(join):
     a = join("a")
     replies = a.commit(creation("x", entry="[1]"), creation("x", entry="[2]"))

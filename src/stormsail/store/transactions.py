@@ -13,7 +13,7 @@ from stormsail.store.changes import Reply, Write
 from stormsail.store.database import BlockedError, Connection, Database, RacedError, too_new
 from stormsail.store.leases import Reaper
 from stormsail.store.records import milliseconds
-from stormsail.store.writes import apply_writes, is_routine, try_writes
+from stormsail.store.writes import apply_writes, is_long, is_routine, try_writes
 
 log = logging.getLogger("stormsail.store")
 
@@ -148,7 +148,7 @@ class Writer(Reader):
             if self._went_through() and doubted is jobs:
                 # With the reply went its word of any mail, so the worker is told to look.
                 return results or [Reply("written", stirred=True) for _ in jobs]
-        if not self._database.in_memory and len(writes) == len(jobs) and is_routine(writes):
+        if len(writes) == len(jobs) and self._worth_trying(writes):
             results = None
             self._in_doubt = jobs, None
             with contextlib.suppress(RacedError, BlockedError):
@@ -166,6 +166,14 @@ class Writer(Reader):
         db.commit()
         self._in_doubt = None
         return results
+
+    def _worth_trying(self, writes: list[Write]) -> bool:
+        """A long entry is quicker the plain way, but on a server that way holds up other workers."""
+        if self._database.remote:
+            return is_routine(writes)
+        return (
+            not self._database.in_memory and is_routine(writes) and not any(is_long(w.entry) for w in writes)
+        )
 
     def _renewal(self, jobs: Sequence[Job]) -> dict[str, Any]:
         self._number += 1

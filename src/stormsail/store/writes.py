@@ -9,6 +9,9 @@ from stormsail.store.changes import NewRun, Reply, State, Write
 from stormsail.store.database import Connection
 from stormsail.store.locks import Locks
 
+# Past this, a statement of its own costs less than packing it into a batch's JSON and out again.
+_LONG_ENTRY = 100_000
+
 
 def run_row(new: NewRun, state: State | None = None, worker: str | None = None) -> tuple[Any, ...]:
     """A row for the query `insert_runs`. With no state, the run is left for any worker to claim."""
@@ -39,6 +42,10 @@ def is_routine(writes: Sequence[Write]) -> bool:
         and len(set(keys)) == len(keys)
         and not any(w.ask or w.withdraw or w.published or (w.takes and w.unlock) for w in writes)
     )
+
+
+def is_long(entry: str | None) -> bool:
+    return entry is not None and len(entry) > _LONG_ENTRY
 
 
 def try_writes(db: Connection, renewal: Mapping[str, Any], writes: Sequence[Write]) -> list[Reply] | None:
@@ -110,8 +117,11 @@ def _store(db: Connection, worker: str, writes: list[Write]) -> None:
     created, entries, updated = _rows(worker, writes)
     if created:
         db.send("insert_runs", created=created)
-    if entries:
-        db.send("insert_entries", entries=entries)
+    if short := [row for row in entries if not is_long(row[2])]:
+        db.send("insert_entries", entries=short)
+    for run_id, position, entry in entries:
+        if is_long(entry):
+            db.send("insert_entry", id=run_id, position=position, entry=entry)
     if updated:
         db.send("update_runs", updated=updated)
     for write in writes:

@@ -54,3 +54,7 @@ ON CONFLICT (run, name) DO UPDATE SET value = excluded.value;
 -- name: published_value
 SELECT status, version, (SELECT value FROM stormsail.published WHERE run = :id AND name = :name)
 FROM stormsail.runs WHERE id = :id;
+
+-- name: insert_entry
+INSERT INTO stormsail.log (run, position, records)
+VALUES ((SELECT number FROM stormsail.runs WHERE id = :id), :position, :entry);
