@@ -122,7 +122,7 @@ class _Traces:
         return trace.set_span_in_context(trace.NonRecordingSpan(root), Context())
 
     async def _around(self, attempt: Attempt, proceed: Callable[[], Awaitable[Any]]) -> Any:
-        step, via = attempt.context, attempt._action.via
+        step, via = attempt.context, attempt.action.via
         attributes = _attributes(attempt.run) | {"stormsail.attempt": step.attempt}
         if via is not None:
             attributes["stormsail.dependency"] = via.group

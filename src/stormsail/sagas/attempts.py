@@ -54,7 +54,7 @@ class Attempt:
         action = call.step.undo_action if self.undoing else call.step.action
         assert action is not None
         assert call.started is not None
-        self._action = action
+        self.action = action
         self.context = StepContext(
             call.name, run.id, call.started.at, (run.token, call.id), worker.resources, number, self.undoing
         )
@@ -134,14 +134,14 @@ class Attempt:
         return proceed()
 
     def _invoke(self) -> Any:
-        return self._call_function() if self._action.is_async else self._on_thread()
+        return self._call_function() if self.action.is_async else self._on_thread()
 
     def _call_function(self) -> Any:
         call = self._call
         args, kwargs = call.step.signature.spread(call.take_values())
         if self.undoing:
             args = (call.load(call.result), *args)
-        return self._action.once(*(call.instance + args), **kwargs)
+        return self.action.once(*(call.instance + args), **kwargs)
 
     async def _on_thread(self) -> Any:
         heard: asyncio.Future[tuple[Any, BaseException | None]] = self._worker.loop.create_future()
@@ -164,13 +164,13 @@ class Attempt:
     @property
     def refused(self) -> bool:
         assert self.error is not None
-        via = self._action.via
+        via = self.action.via
         return (via.outcome_of if via else outcome.classify)(self.error) is outcome.Outcome.REFUSED
 
     @property
     def harmless(self) -> bool:
         """Whether it surely had no effect. A guess from an HTTP status is not enough."""
-        via = self._action.via
+        via = self.action.via
         if self.context.in_doubt:
             return False
         if self.rejected:

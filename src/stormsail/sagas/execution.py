@@ -47,9 +47,9 @@ class Execution:
         self._committed: State | None = None
         self._position = 0
         self._optimistic = True
-        self._attempts: dict[str, Attempt] = {}  # Until their ends are on disk.
+        self.attempts: dict[str, Attempt] = {}  # Until their ends are on disk.
         self._ended: list[Attempt] = []
-        self._stragglers = 0
+        self.stragglers = 0
         self._newest_mail = 0
         self._timer: Timer | None = None
         self._busy = False  # With the store.
@@ -74,7 +74,7 @@ class Execution:
     def stop(self) -> None:
         """Write no more. The worker lets go of the run once nothing of it is running."""
         self._stopping = True
-        for attempt in self._attempts.values():
+        for attempt in self.attempts.values():
             attempt.interrupt()
         self.wake()
 
@@ -89,7 +89,7 @@ class Execution:
         try:
             if not self._stopping:
                 self._advance()
-            elif not self._stragglers and len(self._ended) == len(self._attempts):
+            elif not self.stragglers and len(self._ended) == len(self.attempts):
                 self._end()
         except Exception as error:
             self._break_down(error)
@@ -105,9 +105,9 @@ class Execution:
         write = Write(self.run.id, self._epoch, milliseconds(now), position=self._position)
         turn = Turn(progress.machine, now, write)
         ended = self._ended.copy()
-        progress.actions.blocked = self._stragglers > 0
-        progress.advance(turn, ended, self._attempts)
-        working = self._stragglers > 0 or len(self._attempts) > len(ended)
+        progress.actions.blocked = self.stragglers > 0
+        progress.advance(turn, ended, self.attempts)
+        working = self.stragglers > 0 or len(self.attempts) > len(ended)
         self._summary.update(progress, turn, working, worker.closing)
         if self._stored is not None:
             assert isinstance(self.run, NewRun)
@@ -129,7 +129,7 @@ class Execution:
             row = source.row
             self._position = len(source.entries)
             self._committed = State(row.status, row.phase, waits=row.waits, answer=row.answer)
-            progress.replay(source, self._attempts)
+            progress.replay(source, self.attempts)
         else:
             assert self._call is not None
             progress.begin(self._call)
@@ -215,7 +215,7 @@ class Execution:
     def _follow_up(self, turn: Turn, ended: int) -> None:
         worker = self._worker
         for attempt in self._ended[:ended]:
-            del self._attempts[attempt.id]
+            del self.attempts[attempt.id]
         del self._ended[:ended]
         if self._timer is not None:
             self._timer.cancel()
@@ -226,9 +226,9 @@ class Execution:
         if self._stopping:
             return
         for command, number in turn.launches:
-            self._attempts[command.id] = Attempt(command, number, self.run, worker, self._attempt_ended)
+            self.attempts[command.id] = Attempt(command, number, self.run, worker, self._attempt_ended)
         if turn.interrupt:
-            for attempt in self._attempts.values():
+            for attempt in self.attempts.values():
                 if not attempt.undoing:
                     attempt.interrupt()
         if turn.wake_at is not None:
@@ -240,12 +240,12 @@ class Execution:
         if attempt.command.step.persistent:
             self._worker.lookout.hear_of(attempt)
         for straggler in attempt.context.stragglers:
-            self._stragglers += 1
+            self.stragglers += 1
             straggler.add_done_callback(lambda _: self._worker.from_thread(self._straggler_ended))
         self.wake()
 
     def _straggler_ended(self) -> None:
-        self._stragglers -= 1
+        self.stragglers -= 1
         self.wake()
 
     def _tell_starter(self, result: bool | StormsailError) -> None:

@@ -31,17 +31,17 @@ S = TypeVar("S")
 
 A_DAY = 24 * 3600.0
 
-_test_resources: ContextVar[Sequence[object]] = ContextVar("stormsail.test_resources", default=())
+lent_resources: ContextVar[Sequence[object]] = ContextVar("stormsail.lent_resources", default=())
 
 
 @contextlib.contextmanager
 def resources(*objects: object) -> Iterator[None]:
     """What `current_step().resource(...)` finds in a step that is called outside a saga."""
-    token = _test_resources.set(objects)
+    token = lent_resources.set(objects)
     try:
         yield
     finally:
-        _test_resources.reset(token)
+        lent_resources.reset(token)
 
 
 class Action:
@@ -90,7 +90,7 @@ def _own_context(name: str, undoing: bool) -> Iterator[None]:
     outer = step_attempt.get()
     if outer is None:
         identity = (os.urandom(16).hex(),)
-        inner = StepContext(name, None, clock.active.wall(), identity, _test_resources.get(), 1, undoing)
+        inner = StepContext(name, None, clock.active.wall(), identity, lent_resources.get(), 1, undoing)
     else:
         inner = outer.nested(name, undoing)
         inner.stragglers = outer.stragglers

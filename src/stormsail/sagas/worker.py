@@ -51,7 +51,7 @@ class Worker:
         self.closing = False
         self._stopped = False
         self.owned: dict[str, Execution] = {}
-        self._executions: set[Execution] = set()  # Also those whose runs are not stored yet.
+        self.executions: set[Execution] = set()  # Also those whose runs are not stored yet.
         self.lookout = Lookout(self, concurrency)
         self._given_clock = given_clock
         self._context = contextvars.Context()
@@ -59,7 +59,7 @@ class Worker:
         self._waking = False
         self._scheduled: list[Execution] = []
         self._lookout: asyncio.Task[None] | None = None
-        self._pruner: asyncio.Task[None] | None = None
+        self.pruner: asyncio.Task[None] | None = None
         self.stirred = asyncio.Event()  # Tells a drain to look again.
 
     @property
@@ -81,18 +81,18 @@ class Worker:
         hooks.open_workers.add(self)
         self._lookout = self.loop.create_task(self.lookout.keep_looking(), context=self._context.copy())
         if keep is not None:
-            self._pruner = self.loop.create_task(self._keep_pruning(keep), context=self._context.copy())
+            self.pruner = self.loop.create_task(self._keep_pruning(keep), context=self._context.copy())
         self.look_soon()
 
     async def drain(self, seconds: float) -> None:
         """Let runs go on until they end or have to wait. After `seconds`, cut short what is left."""
         self.closing = True
-        for execution in self._executions:
+        for execution in self.executions:
             execution.wake()
         # Real time even under a fake clock, which nobody moves while the engine closes.
         timer = self.loop.call_later(0 if self.torn_down else seconds, self._stop_all)
         try:
-            while self._executions or self.lookout.claiming:
+            while self.executions or self.lookout.claiming:
                 self.stirred.clear()
                 await self.stirred.wait()
         except asyncio.CancelledError:
@@ -103,14 +103,14 @@ class Worker:
             hooks.open_workers.discard(self)
             self.pool.release_idle()
             self.watchers.close()
-            for task in filter(None, (self._lookout, self._pruner)):
+            for task in filter(None, (self._lookout, self.pruner)):
                 task.cancel()
                 await asyncio.wait([task])
 
     def _stop_all(self) -> None:
         self._stopped = True
         self.store.stop_waiting_soon()
-        for execution in self._executions:
+        for execution in self.executions:
             execution.stop()
 
     def submit(self, new: NewRun, call: Call[Any]) -> asyncio.Future[bool]:
@@ -138,7 +138,7 @@ class Worker:
             execution.stop()
 
     def _host(self, execution: Execution) -> None:
-        self._executions.add(execution)
+        self.executions.add(execution)
         self.lookout.loaded(execution.run.saga)
         execution.wake()
 
@@ -150,7 +150,7 @@ class Worker:
             earlier.stop()
 
     def forget(self, execution: Execution) -> None:
-        self._executions.remove(execution)
+        self.executions.remove(execution)
         self.lookout.unloaded(execution.run.saga)
         if self.owned.get(execution.run.id) is execution:
             del self.owned[execution.run.id]

@@ -16,14 +16,14 @@ def busy_with(worker: Worker) -> str | None:
     """What the worker is doing, in words. A step that waits for the fake clock is doing nothing."""
     waiting = worker.clock.waiting_steps() if isinstance(worker.clock, FakeClock) else []
     parked = {step._identity[:2] for step in waiting}
-    for execution in list(worker._executions):
-        if execution._stragglers:
+    for execution in list(worker.executions):
+        if execution.stragglers:
             return f"a timed-out function of run {execution.run.id!r}"
-        for attempt in list(execution._attempts.values()):
+        for attempt in list(execution.attempts.values()):
             if not attempt.ended and attempt.context._identity not in parked:
                 return f"{attempt.command.kind} {attempt.context.name!r} of run {execution.run.id!r}"
     return None if worker.settled else "its store"
 
 
 def is_housekeeping(worker: Worker, task: asyncio.Task[object] | None) -> bool:
-    return task is worker._pruner
+    return task is worker.pruner

@@ -26,7 +26,7 @@ class _Caller(StepContext):
 
     def nested(self, name: str, undoing: bool) -> StepContext:
         self._attempts[undoing] += 1
-        resources = steps._test_resources.get()
+        resources = steps.lent_resources.get()
         return StepContext(
             name, None, self._born, self._identity, resources, self._attempts[undoing], undoing
         )

@@ -11,7 +11,7 @@ from stormsail.errors import UsageError
 from stormsail.sagas import Engine
 from stormsail.sagas.engine import EngineOptions
 from stormsail.sagas.worker import Worker
-from stormsail.store import Connection, Database, database_at
+from stormsail.store import Connection, Database, database_at, pruning
 
 E = TypeVar("E", Engine, blocking.Engine)
 
@@ -112,9 +112,6 @@ def _leaving_no_runs(database: Database) -> Iterator[None]:
             yield
         finally:
             with transaction(database, writing=True) as db:
-                if rows := db.run("delete_newer", number=newest):
-                    ids = [run_id for _, run_id in rows]
-                    db.send("delete_entries", numbers=[number for number, _ in rows])
-                    db.send("delete_mail", ids=ids)
-                    db.send("delete_published", ids=ids)
-                    db.send("free_locks", runs=ids)
+                deleted = db.run("delete_newer", number=newest)
+                pruning.delete_remains(db, deleted)
+                db.send("free_locks", runs=[run_id for _, run_id in deleted])

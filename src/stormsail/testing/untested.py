@@ -44,7 +44,7 @@ class Paths:
             try:
                 return await proceed()
             finally:
-                action = attempt._action
+                action = attempt.action
                 # An undo that its guard turned away has not been exercised.
                 if attempt.undoing and (action.via is None or attempt.context.began):
                     note(_describe("undo", action.function))
