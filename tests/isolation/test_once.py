@@ -194,3 +194,12 @@ def test_a_set_may_hold_any_plain_data(db):
     with keyed("k"):
         sets = [{seat(1), seat(2)}, {seat(2), seat(1)}, {seat(1)}, {1, None}]
         assert [open_trip(db, each) for each in sets] == [1, 1, 2, 3]
+
+
+@pytest.mark.parametrize("label", [7, UUID(int=7)])
+def test_an_undo_may_have_as_text_the_id_that_its_step_used_for_a_label(db, label):
+    db.execute("INSERT INTO trips (id) VALUES (1)")
+    with keyed("k"):
+        records(db, "trips").add(1, "seats", 2, label=label)
+    with keyed("k", undoing=True):
+        assert records(db, "trips").add(1, "seats", -2, label=str(label).replace("-", "")) == 0

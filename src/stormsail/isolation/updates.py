@@ -90,7 +90,7 @@ class Updates:
         raise ConflictError(f"{self._describe(id)} keeps changing; nothing was written, so try again")
 
     def _subject(self, id: object, field: str, label: str) -> tuple[str, ...]:
-        return self._table.name, id_text(id), field, label
+        return self._table.name, id_text(id), field, id_text(label)
 
     async def _page(self, caller: Caller, kind: str, id: object, field: str, label: str) -> Page:
         what = f"{kind} on {self._describe(id, field)}"
