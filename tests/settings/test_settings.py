@@ -172,3 +172,9 @@ def test_loading_a_file_again_reloads_it(courier, load):
 def test_a_long_retry_delay_is_not_cut_to_the_default_cap(courier, load):
     load("[courier]\nretry.delay = '2m'")
     assert courier.settings.retry == Retry(delay=120)
+
+
+def test_a_variable_may_spell_the_name_as_the_code_does(monkeypatch):
+    monkeypatch.setenv("STORMSAIL_weather__timeout", "3")
+    with load_settings():
+        assert Dependency("weather").settings.timeout == 3

@@ -46,7 +46,7 @@ def from_environment(environment: Mapping[str, str]) -> Iterator[Assignment]:
         if "__" not in variable:
             _check_separators(variable)
         else:
-            name, *keys = variable.removeprefix(PREFIX).split("__")
+            name, *keys = variable.removeprefix(PREFIX).upper().split("__")
             yield from _spread(Assignment(name, tuple(map(str.lower, keys)), _value(text.strip()), variable))
 
 
