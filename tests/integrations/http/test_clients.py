@@ -62,6 +62,39 @@ async def test_sessions_that_share_a_connector_keep_their_own_guards(server, clo
     assert outcomes == ["ok", "ok", "not_sent"]
 
 
+async def test_a_mock_put_on_the_class_later_gets_the_request(guarded, server, monkeypatch):
+    def mock(self, *args, **options):
+        raise LookupError(self)
+
+    client = guarded(Dependency("api"))
+    kind = type(client.client)
+    monkeypatch.setattr(kind, "_request" if kind is aiohttp.ClientSession else "send", mock)
+    with pytest.raises(LookupError) as caught:
+        await client.post(server.url)
+    assert (caught.value.args, server.seen) == ((client.client,), [])
+
+
+def test_a_wrapper_put_on_the_client_earlier_is_kept(outcomes):
+    client, sent = echo_client(httpx), []
+    send = client.send
+    client.send = lambda request, **options: sent.append(request.url) or send(request, **options)
+    guard_client(client, Dependency("api")).get("http://api.test")
+    assert (sent, outcomes) == (["http://api.test"], ["ok"])
+
+
+def test_an_adapter_of_ones_own_keeps_its_error(closed_url, outcomes):
+    class Wrapper(requests.adapters.BaseAdapter):
+        inner = requests.adapters.HTTPAdapter()
+        send, close = inner.send, inner.close
+
+    with guard_client(requests.Session(), Dependency("api")) as session:
+        session.trust_env = False
+        session.mount("http://", Wrapper())
+        with pytest.raises(requests.ConnectionError):
+            session.post(closed_url)
+    assert outcomes == ["unknown"]  # It may have tried more than once.
+
+
 def echo_client(library, **options):
     def echo(request):
         return library.Response(200, json={"timeout": request.extensions["timeout"], **request.headers})

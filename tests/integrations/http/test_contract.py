@@ -5,6 +5,7 @@ import io
 import socket
 from email.utils import formatdate
 
+import anyio
 import pytest
 
 from stormsail import (
@@ -19,7 +20,17 @@ from stormsail import (
 )
 from stormsail.isolation import step_headers
 from stormsail.testing import UnguardedCallError, forbid_unguarded
-from tests.integrations.http.wire import DRIVERS, Requests, cut_body, drop, garbage, reply, stall_body
+from tests.integrations.http.wire import (
+    DRIVERS,
+    Httpx2Async,
+    HttpxAsync,
+    Requests,
+    cut_body,
+    drop,
+    garbage,
+    reply,
+    stall_body,
+)
 
 KEYED = {"idempotency-key": "k1"}
 
@@ -77,6 +88,12 @@ async def test_a_malformed_request_counts_as_nothing(guarded, server, outcomes, 
     with pytest.raises(client.malformed):
         await client.get(server.url.replace("http", "ftp"))
     assert (outcomes, step.in_doubt, api.snapshot().slots_in_use) == ([], False, 0)
+
+
+async def test_a_host_that_is_no_name_counts_as_nothing(guarded, outcomes, step):
+    with pytest.raises(ValueError, match="label empty"):
+        await guarded(retrying()).post("http://shop..test")
+    assert (outcomes, step.in_doubt) == ([], False)
 
 
 async def test_a_header_that_cannot_be_sent_counts_as_nothing(guarded, server, outcomes, step):
@@ -149,6 +166,14 @@ async def test_a_file_is_rewound_for_a_retry(guarded, server, clock):
     assert form == form_again and b"report" in form
 
 
+@pytest.mark.parametrize("driver", [HttpxAsync, Httpx2Async])
+async def test_an_async_file_is_sent_once_and_warns_of_nothing(guarded, server, clock):
+    server.play(503, 200)
+    body = anyio.wrap_file(io.BytesIO(b"report"))
+    assert (await guarded(retrying()).request("PUT", server.url, body=body)).status == 503
+    assert [seen.body for seen in server.seen] == [b"report"]
+
+
 @pytest.mark.parametrize("header", ["7", formatdate(1_800_000_007, usegmt=True)])
 @pytest.mark.parametrize("status", [429, 503])
 async def test_a_retry_waits_for_retry_after(guarded, server, clock, header, status):
@@ -187,6 +212,29 @@ async def test_a_failure_on_a_redirects_second_hop_is_unknown(guarded, server, c
     with pytest.raises(client.errors):
         await client.post(server.url, body=b"pay")
     assert (outcomes, len(server.seen), step.in_doubt) == (["unknown"], 1, True)
+
+
+@pytest.mark.parametrize("location", ["http://shop.test:port/", "http://shop..test/", "ftp://shop.test/"])
+async def test_a_redirect_to_a_malformed_url_is_unknown(guarded, server, outcomes, step, location):
+    server.play(reply(303, Location=location))
+    client = guarded(retrying())
+    with pytest.raises((ValueError, client.errors)):
+        await client.post(server.url, body=b"pay")
+    assert (outcomes, len(server.seen), step.in_doubt) == (["unknown"], 1, True)
+
+
+@pytest.mark.parametrize("trouble", ["down", "malformed", "rejected"])
+async def test_a_hooks_own_failed_request_does_not_repeat_the_post(
+    guarded, server, closed_url, step, clock, trouble
+):
+    audit = Dependency("audit")
+    audit.force_open()
+    auditor = guarded(audit if trouble == "rejected" else None)
+    client = guarded(retrying())
+    client.after_each_answer(auditor, closed_url.replace("http", "ftp" if trouble == "malformed" else "http"))
+    with pytest.raises((client.errors, CircuitOpenError)):
+        await client.post(server.url, body=b"pay")
+    assert (len(server.seen), step.in_doubt) == (1, True)
 
 
 async def test_a_429_on_a_redirects_second_hop_does_not_repeat_the_post(guarded, server, outcomes):

@@ -140,7 +140,7 @@ class Dns:
         self.asked, self.silent, self.go_on = [], threading.Event(), threading.Event()
 
     def __call__(self, host, port, family=0, type=0, proto=0, flags=0):
-        host = host.decode() if isinstance(host, bytes) else host
+        host = (host if isinstance(host, bytes) else host.encode("idna")).decode()
         self.asked.append(host)
         if host.startswith("hung"):
             self.silent.set()
@@ -170,7 +170,9 @@ class Driver:
     is_async = False
 
     def __init__(self, dependency, own_service=False, **options):
-        self.client = guard_client(self.make(**options), dependency, own_service=own_service)
+        self.client = self.make(**options)
+        if dependency is not None:
+            assert guard_client(self.client, dependency, own_service=own_service) is self.client
 
     async def request(self, method, url, **options):
         response = await self.send(method, url, stream=False, **options)
@@ -217,6 +219,9 @@ class Httpx(Driver):
 
     def raise_for_status(self, response):
         response.raise_for_status()
+
+    def after_each_answer(self, other, url):
+        self.client.event_hooks["response"].append(lambda _: other.client.post(url))
 
     def start(self, method, url, stream, body=None, **options):
         return self.client.send(
@@ -270,6 +275,9 @@ class Requests(Driver):
         ] * raising
         return session
 
+    def after_each_answer(self, other, url):
+        self.client.hooks["response"].append(lambda answer, **_: answer.content and other.client.post(url))
+
     async def send(self, method, url, body=None, **options):
         return self.client.request(method, url, data=body, **options)
 
@@ -287,6 +295,13 @@ class Aiohttp(Driver):
         return aiohttp.ClientSession(
             raise_for_status=raising, connector=aiohttp.TCPConnector(ssl=_tls(trust), limit=pool)
         )
+
+    def after_each_answer(self, other, url):
+        async def middleware(request, handler):
+            async with await handler(request):
+                await other.client.post(url)
+
+        self.client._middlewares = (middleware,)
 
     async def send(self, method, url, stream, body=None, **options):
         if "timeout" in options:

@@ -22,7 +22,7 @@ from multidict import CIMultiDict
 from stormsail import clock
 from stormsail.guards.timeouts import Watch
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import inner_limit, sending, shorter
+from stormsail.integrations.http.request import inner_limit, own_method, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import AsyncRequest
 from stormsail.outcome import Outcome
@@ -37,7 +37,7 @@ def base_url(session: aiohttp.ClientSession) -> str:
 
 
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
-    send = session._request
+    send = own_method(session, "_request")
 
     def guarded(method: str, str_or_url: Any, **options: Any) -> Any:
         exchange = _Request(routes, session, send, method, str_or_url, options)
@@ -56,21 +56,14 @@ def _watch_hops(connector: Any) -> None:
     """Each hop asks the connector once, after any middleware and before anything is sent."""
     connect = connector.connect
 
-    async def hop(req: Any, traces: Any, timeout: Any) -> Any:
+    def hop(req: Any, traces: Any, timeout: Any) -> Any:
         exchange = sending()
         if type(exchange) is not _Request or exchange.session is not req._session:
-            return await connect(req, traces, timeout)
+            return connect(req, traces, timeout)
         exchange.hops += 1
         if exchange.routes.own:  # Each hop has headers of its own, so a redirect does not inherit these.
             exchange.add_step_headers(req.headers, _origin(req.url))
-        exchange.in_hop = True
-        try:
-            return await connect(req, traces, timeout)
-        except resolver.SlowLookup as slow:
-            lookup = slow.lookup
-        finally:
-            exchange.in_hop = False
-        return await exchange.hop_after(lookup, partial(connect, req, traces, timeout))
+        return exchange.hop(connect, req, traces, timeout)
 
     connector.connect = hop
 
@@ -204,8 +197,10 @@ class _Request(AsyncRequest):
         )
 
     def is_malformed(self, error: Exception) -> bool:
+        if isinstance(error, aiohttp.InvalidUrlClientError):
+            return not self.connected  # Or it is a redirect's.
         # Headers are checked for line breaks only once there is a connection, but before any is written.
-        return isinstance(error, aiohttp.InvalidUrlClientError) or (
+        return super().is_malformed(error) or (
             type(error) is ValueError and _BAD_HEADER.match(str(error)) is not None
         )
 

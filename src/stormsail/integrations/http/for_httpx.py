@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
-from functools import partial
 from types import ModuleType
 from typing import Any
 
 from stormsail.integrations.http import httpcore_backend
-from stormsail.integrations.http.request import Request, inner_limit, position, sending, shorter
-from stormsail.integrations.http.resolver import SlowLookup
+from stormsail.integrations.http.request import Request, inner_limit, own_method, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import AsyncRequest, BlockingRequest
 
@@ -28,7 +26,7 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
         client.timeout = None
     for transport in (client._transport, *client._mounts.values()):
         httpcore_backend.install(transport, library.__name__.replace("httpx", "httpcore"), is_async)
-    send, send_hop = client.send, client._send_single_request
+    send, send_hop = own_method(client, "send"), own_method(client, "_send_single_request")
 
     def guarded(request: Any, **options: Any) -> Any:
         return _Blocking(routes, library, client, send, request, options).send()
@@ -42,27 +40,23 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
             return send_hop(request)
         added = exchange.prepare_hop(request)
         try:
-            return send_hop(request)
+            response = send_hop(request)
         finally:
             # Leave it as it was, since a redirect copies it and the application may send it again.
             request.extensions = extensions
             for name in added:
                 del request.headers[name]
+        exchange.connected = True
+        return response
 
     async def hop_async(request: Any) -> Any:
         exchange, extensions = sending(), request.extensions
         if not isinstance(exchange, _Async):
             return await send_hop(request)
         added = exchange.prepare_hop(request)
-        exchange.in_hop = True
         try:
-            try:
-                return await send_hop(request)
-            except SlowLookup as slow:
-                lookup = slow.lookup
-            return await exchange.hop_after(lookup, partial(send_hop, request))
+            return await exchange.hop(send_hop, request)
         finally:
-            exchange.in_hop = False
             request.extensions = extensions
             for name in added:
                 del request.headers[name]
@@ -88,8 +82,9 @@ class _Httpx(Request):
         if (client.timeout.read if timeouts is None else timeouts.get("read")) is not None:
             self.default_timeout = None
         self._start: int | None = None
-        if not isinstance(request.stream, library.ByteStream):
-            self._file: Any = getattr(request.stream, "_stream", None)
+        body = request.stream
+        if not isinstance(body, library.ByteStream) and isinstance(body, library.SyncByteStream):
+            self._file: Any = getattr(body, "_stream", None)
             self._start = position(self._file)
 
     def origin(self) -> Origin:
@@ -134,9 +129,13 @@ class _Httpx(Request):
         )
 
     def is_malformed(self, error: Exception) -> bool:
+        if self.connected:
+            return False
         # h11 raises its LocalProtocolError for a body of the wrong length too, after part of it has gone.
-        return isinstance(error, self._library.UnsupportedProtocol) or (
-            isinstance(error, self._library.LocalProtocolError) and str(error).startswith("Illegal ")
+        return (
+            super().is_malformed(error)
+            or isinstance(error, self._library.UnsupportedProtocol)
+            or (isinstance(error, self._library.LocalProtocolError) and str(error).startswith("Illegal "))
         )
 
     def watch_body(self, response: Any, timer: object = None) -> None:

@@ -17,7 +17,7 @@ from urllib3 import exceptions
 from urllib3.util.ssl_match_hostname import CertificateError
 
 from stormsail import clock
-from stormsail.integrations.http.request import DEFAULT_TIMEOUT, position, sending, shorter
+from stormsail.integrations.http.request import DEFAULT_TIMEOUT, own_method, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import BlockingRequest
 
@@ -29,7 +29,7 @@ def base_url(session: requests.Session) -> str:
 
 
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
-    send, get_adapter = session.send, session.get_adapter
+    send, get_adapter = own_method(session, "send"), own_method(session, "get_adapter")
 
     def guarded(request: Any, **options: Any) -> Any:
         outer = sending()
@@ -131,8 +131,9 @@ class _Request(BlockingRequest):
     def never_connected(self, error: Exception) -> bool:
         # ConnectionError and SSLError are also raised for a broken answer, so only urllib3's reason can tell.
         cause = error.args[0] if isinstance(error, requests.ConnectionError) and error.args else None
-        # An adapter that retries by itself reports only its last try.
-        if not isinstance(cause, exceptions.MaxRetryError) or self.adapter.max_retries.total != 0:
+        # An adapter that retries by itself, as one of the application's own may, reports only its last try.
+        tries_once = isinstance(self.adapter, HTTPAdapter) and self.adapter.max_retries.total == 0
+        if not (tries_once and isinstance(cause, exceptions.MaxRetryError)):
             return False
         reason: Any = cause.reason
         if isinstance(reason, exceptions.ProxyError):
@@ -144,7 +145,9 @@ class _Request(BlockingRequest):
         return isinstance(reason, exceptions.ConnectTimeoutError | exceptions.NewConnectionError)
 
     def is_malformed(self, error: Exception) -> bool:
-        return isinstance(error, requests.exceptions.InvalidURL)
+        return not self.connected and isinstance(
+            error, requests.exceptions.InvalidURL | exceptions.LocationParseError
+        )
 
     def watch_body(self, response: Any) -> None:
         raw = response.raw
@@ -187,6 +190,7 @@ class _Hop:
         finally:
             for name in added:  # A redirect copies this request.
                 del request.headers[name]
+        exchange.connected = True
         if limits.total and not options.get("stream"):
             try:
                 reader = response.raw._fp.fp.raw

@@ -14,7 +14,9 @@ from operator import attrgetter
 from typing import Any
 
 from stormsail import clock, context, outcome
+from stormsail.errors import NotSentError
 from stormsail.guards import Attempt, Dependency, Exchange, deadlines, enclosing
+from stormsail.guards.exchange import Made
 from stormsail.integrations.http.routes import Origin, Routes
 from stormsail.outcome import Outcome
 
@@ -46,6 +48,7 @@ class Request(Exchange[Any]):
     attempt: Attempt | None  # A first attempt gets one only when it needs more than `gate.succeed`.
     reports_later: bool  # Its adapter will call `gate.succeed` when the body has come.
     hops: int
+    connected: bool  # A hop got that far, so a later failure to connect is another request's, as a hook's.
     timeout: float | None
     cut: bool  # By the deadline.
     ends: float | None  # None once the client's call has returned.
@@ -67,7 +70,7 @@ class Request(Exchange[Any]):
 
     def is_malformed(self, error: Exception) -> bool:
         """Whether the library refused the request itself, which says nothing about the dependency."""
-        return False
+        return isinstance(error, UnicodeError) and not self.connected and not self.origin().has_valid_host
 
     def can_resend_body(self) -> bool:
         raise NotImplementedError
@@ -96,17 +99,30 @@ class Request(Exchange[Any]):
         self.timeout = timeout
         self.ends = started + (timeout or math.inf)
         self.hops = 0
+        self.connected = False
+        self._in_loop = attempt is not None
+        self._token = current.set(self)
         return True
 
-    def succeeds_with(self, response: Any) -> bool:
-        """Report a first attempt that has a good answer. False for any other."""
-        if self.status(response) >= 400:
-            return False
+    def end(self, ending: Any) -> Made | None:
+        """End what `begin` began, with a response or an error. Returns what the loop must take over."""
+        self.ends = None
+        try:  # noqa: SIM105 - suppress would cost a healthy request more than the reset does
+            current.reset(self._token)
+        except ValueError:  # The garbage collector closes a dropped coroutine from any context.
+            pass
+        raised = isinstance(ending, BaseException)
+        if raised and isinstance(ending, Exception):
+            self._failed(ending)
+        if self._in_loop:
+            return None
+        if raised or self.status(ending) >= 400:
+            return Made(self.as_attempt(), ending)
         if self.attempt is not None:
             self.attempt.answered(Outcome.OK)
         elif not self.reports_later:
             self.gate.succeed(self.ticket, self.started)
-        return True
+        return None
 
     def as_attempt(self) -> Attempt:
         if self.attempt is None:
@@ -158,13 +174,20 @@ class Request(Exchange[Any]):
         self.may_have_acted |= verdict is Outcome.UNKNOWN
         return verdict
 
-    def failed(self, error: Exception) -> None:
+    def _failed(self, error: Exception) -> None:
         if not self.hops or (self.hops == 1 and self.is_malformed(error)):
             self.as_attempt().abandon()
             return
-        verdict = self._judged(Outcome.NOT_SENT if self.never_connected(error) else self.read_error(error))
-        self._verdict = verdict
-        if verdict is Outcome.NOT_SENT and outcome.error_status(error) == 429:
+        verdict = Outcome.NOT_SENT if self.never_connected(error) else self.read_error(error)
+        throttled = outcome.error_status(error) == 429
+        if (
+            verdict is Outcome.NOT_SENT
+            and self.connected
+            and not (throttled or isinstance(error, NotSentError))
+        ):
+            verdict = Outcome.UNKNOWN
+        verdict = self._verdict = self._judged(verdict)
+        if verdict is Outcome.NOT_SENT and throttled:
             seconds = outcome.retry_after(error)
             self.dependency().hold_back(DEFAULT_HOLD if seconds is None else seconds)
         if self.may_have_acted and verdict is not Outcome.REFUSED:
@@ -173,6 +196,15 @@ class Request(Exchange[Any]):
     def read_error(self, error: Exception) -> Outcome:
         """An error from after the connection was made: a raise_for_status hook's, or a broken exchange."""
         return outcome.classify(error)
+
+
+def own_method(client: object, name: str) -> Callable[..., Any]:
+    """Found on the class at each call, since mocks and tracers patch that after the client is guarded."""
+    kind = type(client)
+    method: Callable[..., Any] = getattr(client, name)
+    if getattr(method, "__func__", None) is not getattr(kind, name):  # It has been replaced on this client.
+        return method
+    return lambda *args, **options: getattr(kind, name)(client, *args, **options)
 
 
 def inner_limit(seconds: float, cut: bool) -> float:

@@ -23,6 +23,14 @@ class Origin(NamedTuple):
         host = f"[{self.host}]" if ":" in self.host else self.host
         return host if self.port is None else f"{host}:{self.port}"
 
+    @property
+    def has_valid_host(self) -> bool:
+        try:
+            self.host.encode("idna")  # As a lookup does.
+        except UnicodeError:
+            return False
+        return True
+
 
 @lru_cache(maxsize=1024)
 def origin(scheme: str, host: str | None, port: int | None) -> Origin:

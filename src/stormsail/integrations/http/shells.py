@@ -13,10 +13,9 @@ from typing import Any
 
 from stormsail.errors import CallTimeoutError
 from stormsail.guards import Attempt
-from stormsail.guards.exchange import Made
 from stormsail.guards.timeouts import Watch
-from stormsail.integrations.http.request import Request, current, inner_limit
-from stormsail.integrations.http.resolver import Lookup
+from stormsail.integrations.http.request import Request, inner_limit
+from stormsail.integrations.http.resolver import Lookup, SlowLookup
 
 
 class BlockingRequest(Request):
@@ -27,27 +26,17 @@ class BlockingRequest(Request):
         raise NotImplementedError
 
     def send(self, attempt: Attempt | None = None) -> Any:
-        if not self.begin(attempt):
-            return self.run(self.dependency())
-        token = current.set(self)
-        try:
+        made = None
+        if self.begin(attempt):
             try:
                 response = self.call()
-            except Exception as error:
-                self.failed(error)
-                raise
-            finally:
-                self.ends = None
-                current.reset(token)
-            self.watch_body(response)
-        except BaseException as error:
-            if attempt is not None:
-                raise
-            made = Made(self.as_attempt(), error)
-        else:
-            if attempt is not None or self.succeeds_with(response):
-                return response
-            made = Made(self.as_attempt(), response)
+                self.watch_body(response)
+            except BaseException as error:
+                if not (made := self.end(error)):
+                    raise
+            else:
+                if not (made := self.end(response)):
+                    return response
         return self.run(self.dependency(), made)
 
 
@@ -55,7 +44,7 @@ class AsyncRequest(Request):
     """The dependency's one timer cancels it, which is cheaper than a timer for each wait on the socket."""
 
     call: Callable[[], Awaitable[Any]]
-    in_hop: bool
+    in_hop = False
     _lookup: Lookup | None = None
 
     def timeout_error(self) -> Exception:
@@ -67,50 +56,36 @@ class AsyncRequest(Request):
         raise NotImplementedError
 
     async def send(self, attempt: Attempt | None = None) -> Any:
-        if not self.begin(attempt):
-            return await self.run_async(self.dependency())
-        self.in_hop, timer = False, None
-        token = current.set(self)
-        try:
+        made = timer = None
+        if self.begin(attempt):
             try:
-                if self.timeout:
-                    whole = self.gate.timeout or self.default_timeout if self.cut else self.timeout
-                    timer = self.gate.watchdogs.watch(whole, self.started)
-                response = await self.call()
-            except BaseException:
-                self._stop_in_error(timer)
-                raise
-            finally:
-                self.ends = None
-                try:  # noqa: SIM105 - suppress would cost a healthy request more than the reset does
-                    current.reset(token)
-                except ValueError:  # The garbage collector closes a dropped coroutine from any context.
-                    pass
-            if not self.watch_body(response, timer) and timer is not None:
-                timer.__exit__(None, None, None)
-        except BaseException as error:
-            if attempt is not None:
-                raise
-            made = Made(self.as_attempt(), error)
-        else:
-            if attempt is not None or self.succeeds_with(response):
-                return response
-            made = Made(self.as_attempt(), response)
+                try:
+                    if self.timeout:
+                        whole = self.gate.timeout or self.default_timeout if self.cut else self.timeout
+                        timer = self.gate.watchdogs.watch(whole, self.started)
+                    response = await self.call()
+                except BaseException:
+                    self._stop_in_error(timer)
+                    raise
+                if not self.watch_body(response, timer) and timer is not None:
+                    timer.__exit__(None, None, None)
+            except BaseException as error:
+                if not (made := self.end(error)):
+                    raise
+            else:
+                if not (made := self.end(response)):
+                    return response
         return await self.run_async(self.dependency(), made)
 
     def _stop_in_error(self, timer: Watch | None) -> None:
         """Raise the error being handled, or the library's timeout if that is the timer's cancellation."""
         try:
-            try:
-                with timer or nullcontext():
-                    raise
-            except CallTimeoutError as error:
-                if error.dependency != self.gate.name:  # From a hook's own guarded call.
-                    raise
-                raise self.timeout_error() from None
-        except Exception as error:
-            self.failed(error)
-            raise
+            with timer or nullcontext():
+                raise
+        except CallTimeoutError as error:
+            if error.dependency != self.gate.name:  # From a hook's own guarded call.
+                raise
+            raise self.timeout_error() from None
 
     async def look_up(
         self, host: str, seconds: float, ask: Callable[[], Awaitable[Any]], *, leave: bool
@@ -122,11 +97,18 @@ class AsyncRequest(Request):
         lookup = Lookup(host, inner_limit(min(seconds, self.time_left()), self.cut), ask)
         return await (lookup.answer_soon() if leave and earlier is None else lookup.answer())
 
-    async def hop_after(self, lookup: Lookup, hop: Callable[[], Awaitable[Any]]) -> Any:
-        """Go back into the pool once a slow lookup has ended. Nothing was sent, so it is the same hop."""
-        await lookup.wait()
-        self._lookup, self.in_hop = lookup, True
+    async def hop(self, connect: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+        """Go into the pool, and again after a slow lookup. Nothing was sent by then, so it is one hop."""
+        self.in_hop, lookup = True, None
         try:
-            return await hop()
+            try:
+                result = await connect(*args)
+            except SlowLookup as slow:
+                lookup = self._lookup = slow.lookup
+            if lookup is not None:
+                await lookup.wait()
+                result = await connect(*args)
         finally:
             self._lookup, self.in_hop = None, False
+        self.connected = True
+        return result
