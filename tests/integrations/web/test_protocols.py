@@ -1,9 +1,12 @@
 import io
+import sys
+from types import SimpleNamespace
 from wsgiref.handlers import SimpleHandler
 from wsgiref.util import FileWrapper, setup_testing_defaults
 from wsgiref.validate import validator
 
 import flask
+import gunicorn.http.wsgi
 import pytest
 from django.core.handlers.wsgi import WSGIHandler
 
@@ -31,6 +34,38 @@ def test_a_lazy_wsgi_app_that_fails_before_its_first_byte_gets_a_503(started):
     response, log = served(app)
     assert response.startswith("HTTP/1.0 503 Service Unavailable")
     assert 'Stormsail-Degraded: "task";deferred' in response
+    assert not log
+
+
+def test_gunicorn_sends_no_header_of_the_response_that_a_503_replaces():
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Length", "9000"), ("Content-Encoding", "gzip")])
+        raise CircuitOpenError("x")
+        yield
+
+    response = gunicorn.http.wsgi.Response(SimpleNamespace(method="GET", version=(1, 1)), None, None)
+    [body] = WSGIMiddleware(app)({"REQUEST_METHOD": "GET"}, response.start_response)
+    assert [header for header in response.headers if header[0].startswith("Content")] == [
+        ("Content-Type", "application/problem+json"),
+        ("Content-Length", str(len(body))),
+    ]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("written", ["", "text"])
+def test_a_wsgi_app_may_replace_its_response_and_write_its_body(lazy, written):
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Type", "text/html")])
+        try:
+            raise KeyError
+        except KeyError:
+            write = start_response("404 Not Found", [("Content-Type", "text/plain")], sys.exc_info())
+        if written:
+            write(written.encode())
+        return iter([]) if lazy else []
+
+    response, log = served(app)
+    assert response.startswith("HTTP/1.0 404") and response.endswith(f"\r\n\r\n{written}")
     assert not log
 
 
