@@ -178,3 +178,12 @@ def test_a_variable_may_spell_the_name_as_the_code_does(monkeypatch):
     monkeypatch.setenv("STORMSAIL_weather__timeout", "3")
     with load_settings():
         assert Dependency("weather").settings.timeout == 3
+
+
+@pytest.mark.parametrize("value", ["9" * 5000, "[" * 5000], ids=["digits", "nesting"])
+def test_a_value_too_big_to_parse_is_named_like_any_mistake(courier, load, monkeypatch, value):
+    with pytest.raises(SettingError, match="not valid TOML"):
+        load(f"[courier]\ntimeout = {value}")
+    monkeypatch.setenv("STORMSAIL_COURIER__TIMEOUT", value)
+    with pytest.raises(SettingError, match="STORMSAIL_COURIER__TIMEOUT"):
+        load("# nothing")

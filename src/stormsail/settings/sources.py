@@ -87,7 +87,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise SettingError(f"{path} is empty; to set nothing on purpose, leave a comment in it")
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         # The line is quoted in ASCII, which shows up a pasted no-break space or curly quote.
         place = re.search(r"at line (\d+)", str(error))
         line = ascii(text.split("\n")[int(place[1]) - 1][:100]) if place else "its end"
@@ -99,5 +99,5 @@ def _value(text: str) -> Any:
         return text.lower() == "true"
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return text
