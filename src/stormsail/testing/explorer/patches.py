@@ -87,7 +87,7 @@ class Patches(contextlib.ExitStack):
         self._replace(time, "sleep", _sleep)
         self._replace(Retry, "backoff", _without_jitter)
         self._task_factory: Any = loop.get_task_factory()
-        loop.set_task_factory(self._create_task)  # type: ignore[arg-type]
+        loop.set_task_factory(self._create_task)  # type: ignore[arg-type, unused-ignore]
         self.callback(loop.set_task_factory, self._task_factory)
         self.callback(postgres.close_probes)
 
