@@ -37,7 +37,8 @@ class UnavailableError(StormsailError):
         self.retry_after = retry_after
 
     def __str__(self) -> str:
-        advice = "later" if self.retry_after is None else f"in {self.retry_after:.3g} s"
+        wait = self.retry_after
+        advice = "later" if wait is None else f"in {wait:.3g} s" if wait < 100 else f"in {wait:.0f} s"
         return f"{self.dependency} {self._problem}; try again {advice}"
 
 

@@ -58,14 +58,14 @@ def test_any_answer_ends_a_run_of_failures(service, answer):
 
 
 def test_no_lock_is_held_during_a_call(in_threads):
-    meet = Dependency("payments").guard(threading.Barrier(2, timeout=10).wait)
+    meet = Dependency("payments").guard(threading.Barrier(2, timeout=60).wait)
     assert sorted(in_threads(2, meet)) == [0, 1]
 
 
 def test_one_of_a_hundred_callers_is_the_probe(clock, in_threads):
     dependency = half_open(clock)
     rejected = threading.Semaphore(0)
-    probe = dependency.guard(lambda: all(rejected.acquire(timeout=10) for _ in range(99)))
+    probe = dependency.guard(lambda: all(rejected.acquire(timeout=60) for _ in range(99)))
 
     def call():
         try:
@@ -184,7 +184,7 @@ def test_a_nested_rejection_is_neither_counted_nor_taken_as_not_sent(service, st
     assert (outer.state, caller.calls, step.in_doubt) == ("closed", 1, True)
 
 
-def test_failures_on_many_threads_are_counted_exactly(in_threads):
+def test_failures_on_many_threads_are_counted_exactly(clock, in_threads):
     dependency, heard = Dependency("payments", breaker=Breaker(801)), []
     dependency.listen(heard.append)
     call = dependency.guard(lambda: 1 / 0, fallback=type)
@@ -299,7 +299,7 @@ def test_an_observing_breaker_reports_but_rejects_only_when_forced(service):
     search.fails(1, CircuitOpenError)
 
 
-async def test_nested_rejections_in_a_task_group_are_not_counted():
+async def test_nested_rejections_in_a_task_group_are_not_counted(clock):
     inner, outer = Dependency("inner"), Dependency("outer", breaker=Breaker(1))
     inner.force_open()
 
@@ -320,3 +320,17 @@ def test_removing_the_breaker_ends_a_trip_that_another_process_made():
     dependency.adopt("open", "5 failures in a row", 30)
     dependency.configure(breaker=None)
     assert dependency.state == "closed"
+
+
+def test_a_probe_may_still_call_its_own_dependency_after_probing_another(service, clock):
+    payments, audit = half_open(clock), half_open(clock)
+    own, other = payments.guard(lambda: "ok"), audit.guard(lambda: None)
+    assert service(payments, lambda: other() or own())() == "ok"
+    assert payments.state == audit.state == "closed"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"), [(0.25, "0.25"), (29.9999, "30"), (999.6, "1000"), (3600, "3600")]
+)
+def test_a_rejection_gives_its_wait_in_plain_seconds(seconds, text):
+    assert str(CircuitOpenError("payments", seconds)).endswith(f"try again in {text} s")

@@ -35,6 +35,11 @@ class Request(Exchange):
         self.closed.append(response)
 
 
+class StatusError(Exception):
+    def __init__(self, status):
+        self.status, self.headers = status, {"Retry-After": "7"}
+
+
 @pytest.fixture
 def api(clock):
     return Dependency("api", bulkhead=Bulkhead(1), retry=Retry(3))
@@ -120,3 +125,44 @@ async def test_cancellation_during_a_pause_closes_the_response(api, settle):
     task.cancel()
     await settle()
     assert (task.cancelled(), request.closed) == (True, [500])
+
+
+def guarded(dependency, kind, body):
+    def generator():
+        yield body()
+
+    if kind == "function":
+        return dependency.guard(body)
+    return lambda: list(dependency.guard(generator)())
+
+
+@pytest.mark.parametrize("kind", ["function", "generator"])
+@pytest.mark.parametrize("charged_by", ["its own client", "another's client", "an inner function"])
+@pytest.mark.parametrize("then", [ConnectionRefusedError, 429])
+def test_a_call_that_has_made_a_request_is_not_repeated_because_the_next_was_not_sent(
+    api, kind, charged_by, then
+):
+    api.configure(bulkhead=None)
+    api.expect_requests()
+    charges = []
+
+    def charge():
+        request = Request(lambda: charges.append(1) or 200, joins_enclosing=True)
+        request.run(Dependency("payments") if charged_by == "another's client" else api)
+
+    def body():
+        (api.guard(charge) if charged_by == "an inner function" else charge)()
+        status = Request(then if then == 429 else then(), joins_enclosing=True).run(api)
+        raise StatusError(status)
+
+    with pytest.raises((ConnectionRefusedError, StatusError)):
+        guarded(api, kind, body)()
+    assert charges == [1]
+
+
+@pytest.mark.parametrize("kind", ["function", "generator"])
+def test_a_call_whose_only_request_was_not_sent_is_repeated(api, kind):
+    api.expect_requests()
+    request = Request(KeyError(), 200, joins_enclosing=True)
+    guarded(api, kind, lambda: request.run(api))()
+    assert request.script == []

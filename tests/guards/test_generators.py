@@ -5,12 +5,12 @@ import threading
 
 import pytest
 
-from stormsail.errors import CallTimeoutError, NotSentError
-from stormsail.guards import Breaker, Bulkhead, Dependency, Retry
+from stormsail.errors import CallTimeoutError, NotSentError, RefusedError
+from stormsail.guards import Breaker, Bulkhead, Dependency, Retry, deadline
 
 
 @pytest.fixture
-def feed():
+def feed(clock):
     return Dependency("feed", bulkhead=Bulkhead(1), retry=Retry(3, delay=0))
 
 
@@ -137,9 +137,9 @@ def test_a_stalled_generator_is_closed_and_freed_when_it_returns(clock, feed, st
     def stall():
         try:
             yield 1
-            clock.wait_for_timers()
+            clock.wait_for_timers(timeout=60)
             clock.advance(2)
-            yield go.wait(10)
+            yield go.wait(60)
         finally:
             closed.append(True)
 
@@ -147,7 +147,7 @@ def test_a_stalled_generator_is_closed_and_freed_when_it_returns(clock, feed, st
         list(stall())
     assert feed.snapshot().slots_in_use == 1
     go.set()
-    step.stragglers[0].result(10)
+    step.stragglers[0].result(60)
     assert (closed, feed.snapshot().slots_in_use) == ([True], 0)
 
 
@@ -169,3 +169,14 @@ def test_one_left_open_when_its_loop_ends_is_closed_once_and_is_no_failure(caplo
     asyncio.run(read_one())
     after = dependency.snapshot()
     assert (cleaned, after.failures, after.slots_in_use, caplog.text) == ([True], 0, 0, "")
+
+
+def test_a_refusal_that_comes_after_the_deadline_gets_no_fallback(clock, feed):
+    @feed.guard(fallback=lambda error: ["spare"])
+    def declined():
+        clock.advance(2)
+        raise RefusedError
+        yield
+
+    with deadline(1), pytest.raises(RefusedError):
+        list(declined())

@@ -1,4 +1,6 @@
 import asyncio
+import contextvars
+import weakref
 
 import pytest
 
@@ -12,6 +14,7 @@ from stormsail.guards import (
     Retry,
     RetryBudget,
     deadline,
+    deadlines,
     time_left,
 )
 from stormsail.outcome import Outcome
@@ -174,3 +177,71 @@ def test_one_error_object_may_be_raised_by_call_after_call(service):
     call = service(Dependency("menus", breaker=None, retry=Retry(delay=0)), NotSentError())
     call.fails(2, NotSentError)
     assert call.calls == 6
+
+
+def test_a_function_that_calls_itself_is_not_repeated_because_the_inner_call_was_not_sent(clock):
+    paid = []
+
+    @Dependency("payouts", breaker=None, retry=Retry(delay=0)).guard
+    def pay(payees):
+        clock.advance(0.125)
+        if payees[0] == "unreachable":
+            raise ConnectionRefusedError
+        paid.append(payees[0])
+        pay(payees[1:])
+
+    with pytest.raises(ConnectionRefusedError):
+        pay(["acme", "unreachable"])
+    assert paid == ["acme"]
+
+
+@pytest.mark.parametrize("inner_is", ["function", "generator"])
+def test_a_generator_is_not_repeated_because_a_guarded_call_inside_it_was_not_sent(clock, inner_is):
+    payments, charges = Dependency("payments", breaker=Breaker(99)), []
+
+    def receipt():
+        raise ConnectionRefusedError
+
+    def receipts():
+        yield receipt()
+
+    @payments.guard(retry=Retry(delay=0))
+    def charge():
+        charges.append(1)
+        yield from payments.guard(receipt if inner_is == "function" else receipts)()
+
+    with pytest.raises(ConnectionRefusedError):
+        list(charge())
+    assert charges == [1]
+
+
+async def test_concurrent_calls_that_share_an_error_object_each_get_all_their_attempts():
+    error, attempts = NotSentError(), []
+
+    @Dependency("menus", breaker=None, retry=Retry(3, delay=0)).guard
+    async def call(name):
+        attempts.append(name)
+        await asyncio.sleep(0)
+        raise error
+
+    await asyncio.gather(call("a"), call("b"), return_exceptions=True)
+    assert sorted(attempts) == list("aaabbb")
+
+
+def test_another_functions_failed_result_is_never_returned_as_ones_own(service):
+    def reraise(error):
+        raise error
+
+    dependency = menus()
+    inner = dependency.guard(lambda: "the inner result", fails_if=bool, fallback=reraise)
+    service(dependency, inner, fails_if=lambda result: False).fails(1, FailedResultError)
+
+
+def test_a_job_that_starts_its_successor_keeps_no_chain_of_ended_deadlines():
+    def run():
+        with deadline(60):
+            return contextvars.copy_context(), weakref.ref(deadlines.current.get())
+
+    variables, first = run()
+    variables, _ = variables.run(run)
+    assert first() is None

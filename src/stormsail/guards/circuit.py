@@ -17,7 +17,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 
 from stormsail import clock, events
 from stormsail.events import State, Transition
@@ -61,7 +61,13 @@ class Phase:
 UNCOUNTED = Phase(State.CLOSED)
 
 # A probe's own calls to the same dependency must get through, or it could never succeed.
-probing: ContextVar[Phase | None] = ContextVar("stormsail.probing", default=None)
+probing: ContextVar[tuple[Phase, ...]] = ContextVar("stormsail.probing", default=())
+
+
+def begin_probe(probe: Phase) -> Token[tuple[Phase, ...]]:
+    """Add it to those that the running code is part of, and drop any that have ended."""
+    in_flight = {each for each in probing.get() if each.probe_of and each in each.probe_of.probes}
+    return probing.set((*in_flight - {probe}, probe))
 
 
 class Circuit:
@@ -131,7 +137,7 @@ class Circuit:
         if phase.state is State.CLOSED:
             return phase
         if phase.state is State.HALF_OPEN:
-            if probing.get() in phase.probes:
+            if any(probe in phase.probes for probe in probing.get()):
                 return UNCOUNTED
             probe = self._grant_probe(phase)
             if probe:

@@ -13,7 +13,10 @@ from stormsail import clock, validate
 class Deadline:
     def __init__(self, ends: float, outer: Deadline | None) -> None:
         self.ends = ends
-        self.outer = outer
+        # Without those that have ended, or a job that starts its own successor would keep them all.
+        while outer is not None and outer.ends == math.inf:
+            outer = outer.outer
+        self.outer: Deadline | None = outer
 
 
 current: ContextVar[Deadline | None] = ContextVar("stormsail.deadline", default=None)

@@ -28,7 +28,18 @@ current: ContextVar[Mark | None] = ContextVar("stormsail.enclosing", default=Non
 class Mark:
     """One attempt of a function: what it lends to its requests, and what they tell it."""
 
-    __slots__ = ("_token", "failure", "gate", "outer", "running", "sent", "slot", "timeout", "turn")
+    __slots__ = (
+        "_token",
+        "called_elsewhere",
+        "failure",
+        "gate",
+        "outer",
+        "running",
+        "sent",
+        "slot",
+        "timeout",
+        "turn",
+    )
 
     def __init__(self, gate: Gate, timeout: float | None) -> None:
         self.gate = gate
@@ -42,6 +53,7 @@ class Mark:
         self.slot = [True]
         self.turn = [True]
         self.sent = False  # Whether any request may have reached the service.
+        self.called_elsewhere = False  # Whether it made a request that reported to another.
         self.failure: tuple[Exception, Outcome] | None = None  # How the latest failed, if it did.
 
     def enter(self) -> Mark:
@@ -60,19 +72,21 @@ class Mark:
         del self._token
         if error is None or isinstance(error, NotSentError):  # That is its author's word.
             return None
-        if self.sent:
+        if self.sent or (failure and self.called_elsewhere):
             return Outcome.UNKNOWN if outcome.classify(error) is Outcome.NOT_SENT else None
         return Outcome.NOT_SENT if failure and failure[0] is error else None
 
 
 def gate_inside(gate: Gate) -> Any:
     """The gate for a request: a stand-in if the running code is in an attempt at the same dependency."""
-    mark = current.get()
+    mark, inside = current.get(), None
     while mark is not None:
-        if mark.running and mark.gate.circuit is gate.circuit:
-            return _Inside(gate, mark)
+        if inside is None and mark.running and mark.gate.circuit is gate.circuit:
+            inside = _Inside(gate, mark)
+        else:
+            mark.called_elsewhere = True
         mark = mark.outer
-    return gate
+    return inside or gate
 
 
 class _Inside:
@@ -117,11 +131,14 @@ class _Inside:
         self.release()
         self._mark.sent, self._mark.failure = True, None
 
+    def outcome_of(self, error: BaseException, default: Outcome | None) -> Outcome:
+        return self._gate.outcome_of(error, default)
+
     def fail(
-        self, ticket: Phase, started: float, error: BaseException, ending: Outcome | None, *, release: bool
+        self, ticket: Phase, started: float, error: BaseException, ending: Outcome | None, **_: object
     ) -> Outcome | None:
         self.release()
-        ending = self._gate.outcome_of(error, ending) if isinstance(error, Exception) else Outcome.UNKNOWN
+        ending = self.outcome_of(error, ending) if isinstance(error, Exception) else Outcome.UNKNOWN
         if ending is not Outcome.NOT_SENT:
             self._mark.sent = True
         if ending is Outcome.UNKNOWN:

@@ -82,13 +82,18 @@ class Attempt:
         if self._end():
             self.gate.succeed(self.ticket, self._start(), self._answer[0] if self._answer else _OK)
 
-    def fail(self, error: BaseException, outcome: Outcome | None = None) -> Outcome | None:
+    def fail(
+        self, error: BaseException, outcome: Outcome | None = None, caller: object = None
+    ) -> Outcome | None:
         """`outcome` is the adapter's own verdict. A cancellation counts as nothing."""
         if not self._end():
             return None
-        if self.cut and isinstance(error, Exception) and not deadlines.within_deadline(math.inf):
+        late = self.cut and isinstance(error, Exception) and not deadlines.within_deadline(math.inf)
+        if late and self.gate.outcome_of(error, outcome) not in (_OK, _REFUSED):
             error = DeadlineError(self.gate.name)  # The caller ran out of time, not the dependency.
-        return self.gate.fail(self.ticket, self._start(), error, outcome, release=not self.keeps_slot)
+        return self.gate.fail(
+            self.ticket, self._start(), error, outcome, release=not self.keeps_slot, caller=caller
+        )
 
     def abandon(self) -> None:
         """Free the slot and count nothing. This happens by itself to one that is kept open and dropped."""
@@ -137,6 +142,7 @@ class Exchange(Generic[R]):
     repeatable = True  # May be sent again at all. Read after each failure.
     default_timeout: float | None = None  # For a dependency that has none.
     joins_enclosing = False  # Inside a function that the same dependency guards, be part of its attempt.
+    caller: object = None  # Tells its errors from those of other calls to the same dependency.
 
     def send(self, attempt: Attempt) -> Any:
         raise NotImplementedError
@@ -191,7 +197,7 @@ class Exchange(Generic[R]):
                     return held.pop()
                 except BaseException as error:
                     verdict = self.classify_error(error) if isinstance(error, Exception) else None
-                    ending = attempt.fail(error, verdict)
+                    ending = attempt.fail(error, verdict, self.caller)
                     if ending is None:
                         raise
                     failure = error

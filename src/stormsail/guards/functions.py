@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from stormsail import clock, context
 from stormsail.errors import CircuitOpenError, UnavailableError
 from stormsail.guards import deadlines, enclosing
-from stormsail.guards.circuit import probing
-from stormsail.guards.errors import FailedResultError
+from stormsail.guards.circuit import begin_probe
 from stormsail.guards.guard import Guard, Pick
 from stormsail.guards.timeouts import Job
 from stormsail.guards.waiting import ON_LOOP, ON_THREAD, run_blocking
@@ -114,7 +113,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                 failure = failure if failures else rejection  # Only a call that never ran gets a rejection.
                 break
             if ticket.probe_of is not None:
-                probing.set(ticket)
+                begin_probe(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             job = None
             mark = enclosing.Mark(gate, timeout).enter() if gate.has_client or guard.untried else None
@@ -136,7 +135,7 @@ def _general(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callable[...
                     and type(result) is not CoroutineType
                     and guard.fails_if(result)
                 ):
-                    raise FailedResultError(gate.name, result)
+                    raise guard.failed_result(gate, result)
             except BaseException as error:
                 release = not (job and job.straggling)
                 ending = guard.fail(dependency, gate, ticket, started, mark, kept, error, release)
@@ -188,7 +187,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                 failure = failure if failures else rejection
                 break
             if ticket.probe_of is not None:
-                probing.set(ticket)
+                begin_probe(ticket)
             timeout = gate.timeout if guard.inherits_timeout else guard.timeout
             work = guard.function
             if gate.interceptor is not None:
@@ -201,7 +200,7 @@ def _general_async(guard: Guard, fixed: Dependency | None, pick: Pick) -> Callab
                     with gate.watchdogs.watch(timeout, started):
                         result = await work(*args, **kwargs)
                 if guard.fails_if is not None and guard.fails_if(result):
-                    raise FailedResultError(gate.name, result)
+                    raise guard.failed_result(gate, result)
             except BaseException as error:
                 ending = guard.fail(dependency, gate, ticket, started, mark, kept, error)
                 if ending is None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from stormsail import clock, context, events, outcome
-from stormsail.errors import CallTimeoutError, RejectedError
+from stormsail.errors import BulkheadFullError, CallTimeoutError, RejectedError
 from stormsail.guards import deadlines
 from stormsail.guards.admission import Admission
 from stormsail.guards.circuit import Phase
@@ -21,6 +21,10 @@ from stormsail.guards.retry import Retry
 from stormsail.outcome import Outcome
 
 _OK = Outcome.OK
+_NESTED = (
+    "This call was made inside another to the same dependency, which holds a slot of its own;"
+    " guard only the functions that make the requests, or raise the bulkhead's limit."
+)
 
 
 class Gate(Admission):
@@ -72,6 +76,8 @@ class Gate(Admission):
             return None
         if isinstance(error, RejectedError):
             outcome.mark_escaped(error)
+            if isinstance(error, BulkheadFullError) and error.dependency == self.name:
+                vars(error).setdefault("__notes__", [_NESTED])
         ending = self.outcome_of(error, ending)
         if ending is Outcome.UNKNOWN or isinstance(error, CallTimeoutError):
             put_step_in_doubt()
@@ -134,17 +140,21 @@ class Gate(Admission):
 class _Sighting:
     """Kept on an error. It is no plain data, so that a saga does not store it."""
 
-    def __init__(self, caller: int) -> None:
+    def __init__(self, caller: int, started: float) -> None:
         self.caller = caller
+        self.started = started
         self.at = clock.active.monotonic()
 
 
 def _from_inner_call(error: Exception, caller: int, started: float) -> bool:
-    """Whether another guard saw it during this attempt. A mock may raise one object again and again."""
-    now = _Sighting(caller)
+    """Whether another guard, or a recursive call, saw it during this attempt.
+
+    A mock may raise one object again and again, on a clock that stands still.
+    """
+    now = _Sighting(caller, started)
     before: _Sighting = vars(error).get("_seen", now)
     vars(error)["_seen"] = now
-    return before.caller != caller and started <= before.at <= now.at
+    return (before.caller != caller or started < before.started) and started <= before.at <= now.at
 
 
 def _stopped_by_a_guard(error: Exception) -> bool:

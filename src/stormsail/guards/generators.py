@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from contextvars import copy_context
 from functools import partial
 from inspect import isawaitable
@@ -16,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 
 from stormsail import clock, events
 from stormsail.guards import deadlines, enclosing
-from stormsail.guards.circuit import probing
+from stormsail.guards.circuit import begin_probe, probing
 from stormsail.guards.exchange import Attempt, Exchange
 from stormsail.guards.gate import Gate
 from stormsail.guards.guard import Args, Guard, Kwargs, Pick
 from stormsail.guards.retry import Retry
 from stormsail.guards.timeouts import Job
 from stormsail.guards.waiting import ON_THREAD, Waits
+from stormsail.outcome import Outcome
 
 if TYPE_CHECKING:
     from stormsail.guards.dependency import Dependency
@@ -34,12 +35,24 @@ Step = tuple[bool, Any]
 class _Stream(Exchange[Step]):
     def __init__(self, guard: Guard, dependency: Dependency, args: Args, kwargs: Kwargs) -> None:
         self.idempotent = guard.idempotent
-        self.guard = guard
+        self.guard = self.caller = guard
         self.dependency = dependency
         self.args = args
         self.kwargs = kwargs
         self.fell_back = False
         self.generator: Any = None
+        self._verdict: Outcome | None = None
+
+    def classify_error(self, error: Exception) -> Outcome | None:
+        verdict, self._verdict = self._verdict, None
+        return verdict
+
+    def report(self, error: BaseException, thrown: BaseException | None) -> None:
+        """End the attempt with an error that came after the first item."""
+        if error is thrown and isinstance(error, Exception):
+            self.attempt.abandon()  # The reader's own error, as under @contextmanager.
+        else:
+            self.attempt.fail(error, self._verdict, self.caller)
 
     def retry_under(self, gate: Gate) -> Retry | None:
         return self.guard.retry_under(gate)
@@ -67,14 +80,14 @@ class _Stream(Exchange[Step]):
         attempt, gate = self.attempt, self.attempt.gate
         timeout = self.guard.timeout_under(gate)
         if timeout is None:
-            with self._probing(), self._enclosing():
+            with self._resumed():
                 return work()
         # One context for all items, as the generator would have had on the reader's thread.
         if attempt.ticket.probe_of is not None:
-            self.variables.run(probing.set, attempt.ticket)
+            self.variables.run(begin_probe, attempt.ticket)
         job = Job(partial(_close_late, self.generator, gate))
         try:
-            with self._enclosing():
+            with self._resumed():
                 step: Step = job.run(gate.pool, gate.name, timeout, self.variables, work, pace)
             return step
         finally:
@@ -85,8 +98,7 @@ class _Stream(Exchange[Step]):
         timeout = self.guard.timeout_under(gate)
         timed = timeout is not None or deadlines.current.get() is not None
         with (
-            self._probing(),
-            self._enclosing(),
+            self._resumed(),
             gate.watchdogs.watch(timeout, clock.active.monotonic()) if timed else nullcontext(),
         ):
             step: Step = await work()
@@ -100,15 +112,21 @@ class _Stream(Exchange[Step]):
         return True, None
 
     @contextmanager
-    def _enclosing(self) -> Iterator[None]:
+    def _resumed(self) -> Iterator[None]:
+        """Calls made in the block are part of this attempt. The reader's, between items, are not."""
+        ticket = self.attempt.ticket
+        token = None if ticket.probe_of is None else begin_probe(ticket)
         self.mark.enter()
         try:
             yield
-        finally:
+        except BaseException as error:
+            self._verdict = self.mark.leave(error)
+            raise
+        else:
             self.mark.leave()
-
-    def _probing(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.attempt.ticket.probe_of is None else _as_probe(self.attempt)
+        finally:
+            if token is not None:
+                probing.reset(token)
 
 
 def wrap(guard: Guard, pick: Pick) -> Callable[..., Any]:
@@ -132,7 +150,7 @@ def wrap(guard: Guard, pick: Pick) -> Callable[..., Any]:
                     resume = partial(_resume, generator.throw, error)
                 ended, value = stream.advance(resume)
         except BaseException as error:
-            _report(attempt, error, thrown)
+            stream.report(error, thrown)
             if not attempt.keeps_slot:
                 stream.close()
             raise
@@ -170,7 +188,7 @@ def wrap_async(guard: Guard, pick: Pick) -> Callable[..., Any]:
                     resume = partial(_resume_async, generator.athrow, error)
                 ended, value = await stream.advance_async(resume)
         except BaseException as error:
-            _report(attempt, error, thrown)
+            stream.report(error, thrown)
             raise
         attempt.succeed()
 
@@ -201,13 +219,6 @@ def _start_unseen(generator: AsyncGenerator[Any, Any]) -> Any:
         sys.set_asyncgen_hooks(*hooks)
 
 
-def _report(attempt: Attempt, error: BaseException, thrown: BaseException | None) -> None:
-    if error is thrown and isinstance(error, Exception):
-        attempt.abandon()  # The reader's own error, as under @contextmanager.
-    else:
-        attempt.fail(error)
-
-
 def _close_late(generator: Generator[Any, Any, Any], gate: Gate) -> None:
     try:
         generator.close()
@@ -215,12 +226,3 @@ def _close_late(generator: Generator[Any, Any, Any], gate: Gate) -> None:
         events.log_ignored(generator)
     finally:
         gate.release()
-
-
-@contextmanager
-def _as_probe(attempt: Attempt) -> Iterator[None]:
-    token = probing.set(attempt.ticket)
-    try:
-        yield
-    finally:
-        probing.reset(token)

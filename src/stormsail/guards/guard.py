@@ -146,6 +146,11 @@ class Guard:
             self.keeper.forget(dependency, *kept)
         return ending
 
+    def failed_result(self, gate: Gate, result: Any) -> FailedResultError:
+        error = FailedResultError(gate.name, result)
+        error._judge = id(self)
+        return error
+
     def pause_before_retry(
         self, gate: Gate, failures: int, error: Exception, ending: Outcome
     ) -> float | None:
@@ -167,7 +172,7 @@ class Guard:
                     events.FallbackUsed(dependency.name, self.function, self.fallback, error)
                 )
                 return answer
-            if isinstance(error, FailedResultError) and self.fails_if is not None:
+            if isinstance(error, FailedResultError) and error._judge == id(self):
                 return error.result
             raise
         finally:
