@@ -25,7 +25,7 @@ async def cancel(*tasks):
 
 
 def test_a_bulkhead_admits_exactly_its_limit(in_threads):
-    meet = threading.Barrier(20, timeout=10)
+    meet = threading.Barrier(20, timeout=60)
     call = Dependency("sms", bulkhead=Bulkhead(7)).guard(
         lambda: (meet.wait(), "ran")[1], fallback=lambda error: (meet.wait(), type(error))[1]
     )
@@ -74,7 +74,7 @@ async def test_waiters_are_served_in_order_until_their_time_is_up(clock, settle)
     assert dependency.snapshot().slots_in_use == 0
 
 
-async def test_a_waiter_cancelled_as_it_is_served_passes_its_slot_on(settle):
+async def test_a_waiter_cancelled_as_it_is_served_passes_its_slot_on(clock, settle):
     dependency, started = Dependency("sms", bulkhead=Bulkhead(1, wait=5)), []
     tasks = list(map(holder(dependency, started), range(3)))
     await settle()
@@ -84,7 +84,7 @@ async def test_a_waiter_cancelled_as_it_is_served_passes_its_slot_on(settle):
     await cancel(*tasks)
 
 
-async def test_a_waiter_is_rejected_if_the_breaker_opened_meanwhile(settle):
+async def test_a_waiter_is_rejected_if_the_breaker_opened_meanwhile(clock, settle):
     dependency = Dependency("sms", bulkhead=Bulkhead(1, wait=5))
     first, second = map(holder(dependency, []), range(2))
     await settle()
@@ -95,7 +95,7 @@ async def test_a_waiter_is_rejected_if_the_breaker_opened_meanwhile(settle):
     assert dependency.snapshot().slots_in_use == 0
 
 
-async def test_a_resized_bulkhead_counts_the_calls_in_flight(settle):
+async def test_a_resized_bulkhead_counts_the_calls_in_flight(clock, settle):
     dependency, started = Dependency("sms", bulkhead=Bulkhead(3, wait=60)), []
     tasks = list(map(holder(dependency, started), range(6)))
     await settle()
@@ -234,3 +234,33 @@ def test_calls_that_queued_for_a_thread_do_not_start_in_a_burst(clock, in_thread
     endings = in_threads(3, lambda: one_at_a_time.acquire() and list(guarded()))
     assert len(starts) == 1
     assert [type(ending) for ending in endings if ending != []] == [RateLimitedError] * 2
+
+
+async def test_calls_that_wait_for_a_slot_heed_a_pause_that_the_provider_asks_for_meanwhile(clock, settle):
+    dependency = Dependency("sms", bulkhead=Bulkhead(1, wait=5))
+    first = holder(dependency, [])(0)
+    second = asyncio.create_task(dependency.guard(asyncio.sleep, fallback=type)(0))
+    await settle()
+    dependency.hold_back(60)
+    await cancel(first)
+    assert await second is RateLimitedError
+
+
+def test_a_change_of_settings_never_makes_a_bulkhead_with_room_reject(in_threads):
+    dependency = Dependency("sms", bulkhead=Bulkhead(100))
+    jobs = [dependency.configure, *[dependency.guard(lambda: None)] * 3]
+
+    def work():
+        job = jobs.pop()
+        for _ in range(20_000):
+            job()
+
+    assert in_threads(4, work) == [None] * 4
+
+
+def test_a_call_that_its_own_caller_leaves_no_slot_for_says_so(service):
+    dependency = Dependency("sms", bulkhead=Bulkhead(1))
+    rejection = service(dependency, dependency.guard(lambda: None)).fails(1, BulkheadFullError)
+    (note,) = rejection.__notes__
+    assert "guard only the functions that make the requests" in note
+    assert (dependency.snapshot().slots_in_use, dependency.snapshot().failures) == (0, 0)

@@ -44,6 +44,7 @@ class Admission:
         self.circuit = parts.circuit
         self._slots = parts.slots if settings.bulkhead else None
         self._pacer = parts.pacer if settings.rate_limit or parts.pacer.held_until > -math.inf else None
+        self._pacer_for_waiters = parts.pacer  # The provider may ask for a pause while they wait.
         self._allowance = parts.allowance
         self._asking_pool = parts.asking_pool
         self._meters = meters
@@ -173,9 +174,7 @@ class Admission:
             raise
 
     async def _wait_for_turn(self, waits: Waits) -> None:
-        pacer, shared, policy = self._pacer, self._shared, self.settings.rate_limit
-        if pacer is None:
-            return
+        pacer, shared, policy = self._pacer_for_waiters, self._shared, self.settings.rate_limit
         patience = deadlines.within_deadline(self._turn_wait)
         if shared is None or policy is None:
             if not await pacer.wait(waits, patience, self._reject_if_open):

@@ -58,14 +58,14 @@ class Slots:
             self._hand_out()
 
     def take(self) -> bool:
-        if self._spoken_for:
-            return False
-        try:
-            self._free.pop()
-        except IndexError:
-            with self._lock:
-                return not self._spoken_for and self._find()
-        return True
+        if not self._spoken_for:
+            try:
+                self._free.pop()
+                return True
+            except IndexError:
+                pass
+        with self._lock:  # `_hand_out` raises the flag while it works, so it is only sure under the lock.
+            return not self._spoken_for and self._find()
 
     def release(self) -> None:
         self._free.append(None)
