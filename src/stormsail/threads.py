@@ -33,11 +33,16 @@ def _repairs() -> WeakKeyDictionary[Any, Callable[[Any], object]]:
 
 
 class ThreadPool:
-    """Threads start on demand and end when idle. Jobs past the limit queue in order, and must not raise."""
+    """Threads start on demand and end when idle. Jobs past the limit queue in order, and must not raise.
 
-    def __init__(self, name: str, limit: int) -> None:
+    Jobs that wait for jobs of their own could take every thread. So what a pool's own thread submits goes to
+    a further pool of the same size, to a depth of `nesting`, if this one is full.
+    """
+
+    def __init__(self, name: str, limit: int, nesting: int = 0) -> None:
         self.name = name
         self.limit = limit
+        self._nesting = nesting
         self._reset()
         after_fork(self, ThreadPool._reset)
 
@@ -46,11 +51,17 @@ class ThreadPool:
         self._lock = threading.Lock()
         self._threads = 0
         self._unfinished = 0
+        self._members: set[int] = set()
+        self._further: ThreadPool | None = None
 
     def submit(self, job: Callable[[], object]) -> bool:
         """True if it must wait, since every thread is busy."""
         with self._lock:
             queued = self._unfinished >= self.limit
+            if queued and self._nesting and self._is_own_thread():
+                self._further = self._further or ThreadPool(self.name, self.limit, self._nesting - 1)
+                self._further.limit = self.limit
+                return self._further.submit(job)
             if self._threads <= self._unfinished and self._threads < self.limit:
                 threading.Thread(target=self._work, name=self.name, daemon=True).start()
                 self._threads += 1
@@ -58,12 +69,17 @@ class ThreadPool:
         self._jobs.put(job)
         return queued
 
+    def _is_own_thread(self) -> bool:
+        further = self._further
+        return threading.get_ident() in self._members or (further is not None and further._is_own_thread())
+
     def release_idle(self) -> None:
         """Let idle threads end now. The pool stays usable."""
         for _ in range(self._threads):
             self._jobs.put(None)
 
     def _work(self) -> None:
+        self._members.add(threading.get_ident())
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS)
@@ -78,4 +94,5 @@ class ThreadPool:
                     self._unfinished -= 1
                 elif self._threads > self._unfinished:
                     self._threads -= 1
+                    self._members.discard(threading.get_ident())
                     return

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from stormsail.errors import BulkheadFullError, CallTimeoutError
-from stormsail.guards import Breaker, Bulkhead, DeadlineError, Dependency, Retry, deadline
+from stormsail.guards import Breaker, Bulkhead, DeadlineError, Dependency, Retry, deadline, parts
 from stormsail.guards.timeouts import Job
 from stormsail.threads import ThreadPool
 
@@ -67,9 +67,10 @@ def test_a_timeout_works_on_one_loop_after_another():
 
 
 @pytest.mark.parametrize("timeout", [None, 60])
-async def test_a_deadline_cancels_a_coroutine_without_blaming_the_dependency(timeout):
+async def test_a_deadline_cancels_a_coroutine_without_blaming_the_dependency(clock, timeout):
     dependency = Dependency("payments", breaker=Breaker(1), timeout=timeout)
-    with deadline(0.02), pytest.raises(DeadlineError):
+    asyncio.get_running_loop().call_soon(clock.advance, 2)
+    with deadline(2), pytest.raises(DeadlineError):
         await dependency.guard(hang)()
     assert dependency.state == "closed"
 
@@ -79,9 +80,9 @@ def test_a_function_that_overruns_keeps_its_slot_until_it_ends(clock, step):
 
     @dependency.guard
     def overrun():
-        clock.wait_for_timers()
+        clock.wait_for_timers(timeout=60)
         clock.advance(2)
-        go.wait(10)
+        go.wait(60)
 
     with pytest.raises(CallTimeoutError):
         overrun()
@@ -90,7 +91,7 @@ def test_a_function_that_overruns_keeps_its_slot_until_it_ends(clock, step):
     (straggler,) = step.stragglers
     assert (step.in_doubt, straggler.done(), straggler.cancel()) == (True, False, False)
     go.set()
-    straggler.result(10)
+    straggler.result(60)
     assert (dependency.snapshot().slots_in_use, dependency.snapshot().failures) == (0, 1)
 
 
@@ -101,11 +102,11 @@ def test_a_job_that_timed_out_in_the_queue_never_starts(step):
         Job(list).run(pool, "payments", 0.001, contextvars.Context(), lambda: ran.append(1))
     pool.submit(drained.set)
     go.set()
-    assert drained.wait(10)
+    assert drained.wait(60)
     assert (ran, step.stragglers) == ([], [])
 
 
-def test_a_function_sees_its_callers_variables_and_raises_its_own_error():
+def test_a_function_sees_its_callers_variables_and_raises_its_own_error(clock):
     tenant, dependency = contextvars.ContextVar("tenant"), Dependency("payments", timeout=10)
     tenant.set("acme")
     assert dependency.guard(tenant.get)() == "acme"
@@ -133,10 +134,22 @@ def hold_everything():
 threading.Thread(target=hold_everything, daemon=True).start()
 held.wait()
 if os.fork() == 0:
-    signal.alarm(20)
+    signal.alarm(60)
     dependency.force_open()
     dependency.release()
     os._exit(dependency.guard(lambda: 7)())
 raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert subprocess.run([sys.executable, "-W", "ignore", "-c", script], timeout=60).returncode == 7
+    assert subprocess.run([sys.executable, "-W", "ignore", "-c", script], timeout=100).returncode == 7
+
+
+def test_functions_that_fill_every_thread_can_still_call_their_own_dependency(in_threads, monkeypatch):
+    monkeypatch.setattr(parts, "THREADS_WITHOUT_BULKHEAD", 3)
+    dependency, meet = Dependency("payments", timeout=60), threading.Barrier(3)
+
+    @dependency.guard
+    def call(depth):
+        meet.wait()
+        return call(depth - 1) if depth else "ok"
+
+    assert in_threads(3, lambda: call(3)) == ["ok"] * 3

@@ -23,7 +23,7 @@ class Parts:
         self.pacer = Pacer()
         self.allowance: Allowance | None = None
         self.watchdogs = Watchdogs(name)
-        self.pool = ThreadPool(f"stormsail-{name}", THREADS_WITHOUT_BULKHEAD)
+        self.pool = ThreadPool(f"stormsail-{name}", THREADS_WITHOUT_BULKHEAD, nesting=3)
         # Apart from the pool, which hung calls can fill.
         self.asking_pool = ThreadPool(f"stormsail-{name}-shared", 8)
 
