@@ -1,5 +1,6 @@
 import socket
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -57,6 +58,7 @@ def test_retry_after_is_found_wherever_an_error_keeps_it():
         retry_after(sdk_error(headers=None, response=httpx.Response(429, headers={"Retry-After": "5"}))) == 5
     )
     assert retry_after(TouchyError()) is None
+    assert retry_after(requests.HTTPError(response=Mock(status_code=503))) is None
 
 
 @pytest.mark.parametrize(

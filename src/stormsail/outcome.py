@@ -64,8 +64,11 @@ def retry_after(error: BaseException) -> float | None:
     if isinstance(error, UnavailableError):
         return error.retry_after
     for holder in (error, _attribute(error, "response")):
-        items = _attribute(_attribute(holder, "headers"), "items")
-        for name, value in items() if callable(items) else ():
+        try:
+            headers = [(name, value) for name, value in _attribute(holder, "headers").items()]
+        except Exception:  # It has none, or is a mock.
+            continue
+        for name, value in headers:
             if isinstance(name, str) and name.lower() == "retry-after":
                 return parse_retry_after(str(value))
     return None
