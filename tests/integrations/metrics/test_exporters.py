@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import re
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -28,6 +30,7 @@ from stormsail import (
     saga,
     sleep,
 )
+from stormsail.guards import registry
 from stormsail.integrations import opentelemetry, prometheus
 from stormsail.integrations.metrics import recorder
 from stormsail.integrations.metrics.catalog import METRICS
@@ -98,6 +101,7 @@ def test_calls_rejections_latency_and_transitions(name, scrape, clock):
             raise error
 
     assert scrape("breaker_transitions_total", name, "open") == scrape("feature_degraded", feature.name) == 0
+    assert scrape("fallbacks_total", name) == 0
     call()
     with pytest.raises(RefusedError):
         call(RefusedError("secret"))
@@ -257,3 +261,47 @@ def test_the_manual_lists_every_metric_with_its_labels():
     assert [(name, kind, tuple(re.findall(r"\w+", labels))) for name, kind, labels in listed] == [
         (prometheus.name_of(metric), metric.kind, metric.labels) for metric in METRICS
     ]
+
+
+def test_a_producer_that_is_used_again_keeps_its_totals_and_one_that_is_dropped_stops(name):
+    producer, call = opentelemetry.metric_producer(), Dependency(name).guard(lambda: None)
+    for _ in range(2):
+        with opentelemetry.instrument(producer=producer):
+            call()
+        call()
+    (scope,) = producer.produce()
+    (durations,) = (metric for metric in scope.metrics if metric.name == "stormsail.call_duration")
+    assert [p.count for p in durations.data.data_points if p.attributes == {"dependency": name}] == [2]
+    before = set(registry.observers)
+    producer.switch.turn_on(producer.recorder.recording)
+    assert set(registry.observers) > before
+    del producer
+    assert set(registry.observers) == before
+
+
+def test_a_forked_childs_producer_reports_only_its_own_calls():
+    script = """
+import os
+from stormsail import Dependency
+from stormsail.integrations import opentelemetry
+
+producer = opentelemetry.metric_producer()
+opentelemetry.instrument(producer=producer)
+call = Dependency("menus").guard(lambda: None)
+
+def read():
+    points = {metric.name: metric.data.data_points for metric in producer.produce()[0].metrics}
+    (durations,) = points["stormsail.call_duration"]
+    return sum(p.value for p in points["stormsail.calls"]), durations.count, durations.start_time_unix_nano
+
+call(), call()
+parent = read()
+if os.fork() == 0:
+    call()
+    print(*read()[:2], read()[2] > parent[2], flush=True)
+    os._exit(0)
+os.wait()
+print(*read()[:2], read() == parent)
+"""
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["1 1 True", "2 2 True"], done.stderr

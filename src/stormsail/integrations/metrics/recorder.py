@@ -45,6 +45,7 @@ class _Meter:
         self._rejections = {reason: recorder.count(catalog.REJECTIONS, name, reason) for reason in _REASONS}
         self._observe = recorder.histogram(catalog.CALL_DURATION, name)
         # A series that first appears at 1 shows no increase, so the first trip would go unseen.
+        recorder.count(catalog.FALLBACKS, name)
         for state in State:
             recorder.count(catalog.TRANSITIONS, name, state.value)
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 from stormsail.integrations.metrics import catalog
-from stormsail.integrations.metrics.catalog import Labels, Metric
+from stormsail.integrations.metrics.buckets import Series
 from stormsail.sagas import hooks
 from stormsail.store import inspection
 from stormsail.store.database import real_time
@@ -76,11 +76,11 @@ class Stores:
             watches.setdefault(key, watch).poll()
         self._watches = watches
 
-    def gauges(self) -> dict[tuple[Metric, Labels], float]:
+    def gauges(self) -> dict[Series, float]:
         watches = self._watches.values()
         if not watches:
             return {}
-        gauges: dict[tuple[Metric, Labels], float] = {
+        gauges: dict[Series, float] = {
             (catalog.STORE_UNREADABLE, ()): any(watch.unreadable for watch in watches)
         }
         if readings := [watch.latest for watch in watches if watch.latest]:
