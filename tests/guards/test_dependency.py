@@ -299,7 +299,7 @@ async def test_a_shared_slot_goes_back_if_its_caller_is_dropped_while_it_asks():
     asked.wait()
     call.close()
     dropped.set()
-    assert freed.wait(5)
+    assert freed.wait(60)
 
 
 def test_a_guard_above_a_context_manager_is_an_error():

@@ -2,7 +2,7 @@ from stormsail.errors import CircuitOpenError
 from stormsail.guards import Breaker, PerKey, dependencies
 
 
-async def test_one_keys_failures_leave_the_others_alone():
+async def test_one_keys_failures_leave_the_others_alone(clock):
     tenants = PerKey("tenants", breaker=Breaker(1))
 
     @tenants.guard(key=lambda tenant, size: tenant, fallback=type)

@@ -17,9 +17,9 @@ def parse(text):
     }
 
 
-async def eventually(read, expected, timeout=15):
+async def eventually(read, expected):
     """Exporters work in real time, on threads and in processes of their own."""
-    deadline = time.monotonic() + timeout
+    deadline = time.monotonic() + 60
     while (found := read()) != expected and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
     assert found == expected

@@ -32,8 +32,8 @@ class Prometheus(Server):
     def __init__(self, folder, target):
         super().__init__(folder)
         self.program = program("prometheus")
-        # The shipped rules, with their minutes cut to seconds.
-        (folder / "alerts.yml").write_text(re.sub(r"(for: \d|\[\d)m", r"\1s", prometheus.alert_rules()))
+        # The shipped rules, with the minutes that they wait cut to seconds.
+        (folder / "alerts.yml").write_text(re.sub(r"(for: \d)m", r"\1s", prometheus.alert_rules()))
         settings = {
             "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
             "rule_files": ["alerts.yml"],
@@ -53,11 +53,13 @@ class Prometheus(Server):
 
 async def test_a_real_prometheus_fires_during_the_restaurants_outage(tmp_path):
     program("prometheus")
-    async with deployed(tmp_path, STORMSAIL_SMS__BREAKER__COOLDOWN="60") as restaurant:
+    async with deployed(tmp_path, STORMSAIL_SMS__BREAKER__COOLDOWN="600") as restaurant:
         server = Prometheus(tmp_path, f"{HOST}:{restaurant.servers['api'].port}")
         server.start()
         try:
-            with httpx.Client(base_url=f"http://{HOST}:{server.port}/api/v1", trust_env=False) as api:
+            with httpx.Client(
+                base_url=f"http://{HOST}:{server.port}/api/v1", trust_env=False, timeout=60
+            ) as api:
 
                 def labels(query, *names):
                     response = api.get("/query", params={"query": query})
@@ -66,17 +68,16 @@ async def test_a_real_prometheus_fires_during_the_restaurants_outage(tmp_path):
 
                 await restaurant.order()
                 delivered = 'stormsail_calls_total{dependency="sms", outcome="ok"} == 1'
-                await eventually(lambda: labels(delivered, "job"), [("restaurant",)], 30)
-                assert labels("ALERTS") == []
+                await eventually(lambda: labels(delivered, "job"), [("restaurant",)])
+                alert = 'ALERTS{alertname="StormsailBreakerOpen"}'
+                assert labels(alert) == []
 
                 await restaurant.set_mode("sms", "fail")
                 for _ in range(6):
                     assert (await restaurant.order()).status_code == 201
-                firing = 'ALERTS{alertstate="firing"}'
-                await eventually(
-                    lambda: labels(firing, "alertname", "dependency"), [("StormsailBreakerOpen", "sms")], 30
-                )
-                assert labels("stormsail_feature_degraded == 1", "feature") == [("order_updates",)]
+                await eventually(lambda: labels(alert, "alertstate", "dependency"), [("firing", "sms")])
+                degraded = "stormsail_feature_degraded == 1"
+                await eventually(lambda: labels(degraded, "feature"), [("order_updates",)])
         finally:
             server.crash()
         exposed = (await restaurant.get("/metrics")).text

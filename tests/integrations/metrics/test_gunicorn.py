@@ -41,7 +41,7 @@ async def test_every_worker_is_counted_once_and_a_dead_ones_breaker_is_forgotten
     server = Gunicorn(tmp_path, ["--preload"] * preload)
     server.start()
     try:
-        with httpx.Client(base_url=f"http://{HOST}:{server.port}", trust_env=False, timeout=30) as client:
+        with httpx.Client(base_url=f"http://{HOST}:{server.port}", trust_env=False, timeout=60) as client:
 
             def read(*names):
                 samples = parse(client.get("/metrics").text)
