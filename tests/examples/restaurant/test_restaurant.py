@@ -1,33 +1,40 @@
 import asyncio
 import sqlite3
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import pytest_asyncio
 
 from examples.restaurant import demo
-from examples.restaurant.deployment import deployed, eventually
 from stormsail.integrations.web import HEADER
+from tests.examples.restaurant.paced import PATIENT, advance, deployed, eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-
-QUICK = {f"STORMSAIL_{name}__BREAKER__COOLDOWN": "1" for name in ("MENUS", "PAYMENTS", "SMS")}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def restaurant(tmp_path_factory):
-    async with deployed(tmp_path_factory.mktemp("restaurant"), **QUICK) as running:
+    async with deployed(tmp_path_factory.mktemp("restaurant"), STORMSAIL_SMS__TIMEOUT=PATIENT) as running:
         yield running
 
 
 async def breaches(restaurant):
-    assert await eventually(restaurant.is_settled, 20)
+    assert await eventually(restaurant, restaurant.is_settled)
     return [breach for found in (await restaurant.audit()).values() for breach in found]
 
 
 async def test_the_demo_passes_through_three_outages_and_a_crash(tmp_path, monkeypatch, capsys):
-    for name, value in (QUICK | {"STORMSAIL_SMS__TIMEOUT": "1"}).items():
-        monkeypatch.setenv(name, value)
+    @asynccontextmanager
+    async def paced(folder):
+        async with deployed(folder) as running:
+            running.servers["api"].settings["STORMSAIL_SMS__TIMEOUT"] = PATIENT  # From its restart on.
+            monkeypatch.setattr(demo, "eventually", lambda condition, _: eventually(running, condition))
+            monkeypatch.setattr(demo, "asyncio", SimpleNamespace(sleep=partial(advance, running)))
+            yield running
+
+    monkeypatch.setattr(demo, "deployed", paced)
     assert await demo.tell(tmp_path) == 0
     assert "The audit passed" in capsys.readouterr().out
 
@@ -46,9 +53,14 @@ async def test_bad_orders_are_refused_with_nothing_recorded(restaurant):
 
 
 async def test_a_hung_menu_service_gives_the_last_menu(restaurant):
+    async def was_answered():
+        return asking.done()
+
     fresh = (await restaurant.get("/menu")).json()
     await restaurant.set_mode("menus", "hang")
-    stale = await restaurant.get("/menu")
+    asking = asyncio.create_task(restaurant.get("/menu"))
+    assert await eventually(restaurant, was_answered)
+    stale = asking.result()
     await restaurant.set_mode("menus", "healthy")
     assert stale.json()["prices"] == fresh["prices"]
     assert stale.headers[HEADER].startswith('"menus";stale')
@@ -60,7 +72,7 @@ async def test_a_throttled_message_goes_out_later(restaurant):
 
     await restaurant.set_mode("sms", "throttle")
     await restaurant.order()
-    assert await eventually(was_throttled, 20)
+    assert await eventually(restaurant, was_throttled)
     await restaurant.set_mode("sms", "healthy")
     assert await breaches(restaurant) == []
 

@@ -114,7 +114,7 @@ async def test_the_api_answers_each_request_with_its_own_status(tmp_path):
         books.add_flights(["AZ203"], capacity=1)
         async with (
             deployed(tmp_path) as servers,
-            httpx.AsyncClient(base_url=servers["booking"].url, trust_env=False) as api,
+            httpx.AsyncClient(base_url=servers["booking"].url, timeout=60, trust_env=False) as api,
         ):
 
             async def post(**changes):

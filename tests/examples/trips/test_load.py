@@ -32,8 +32,23 @@ class BadNetwork:
         self.late = []
         self.late_keys = set()
         self.charges = {}
+        self.under_way = 0
+
+    async def keep_time(self, clock):
+        """Time passes only between requests, so that a slow machine uses up no timeout, and no wait."""
+        while True:
+            await asyncio.sleep(0.005)
+            if not self.under_way:
+                clock.advance(0.02)
 
     async def __call__(self, request):
+        self.under_way += 1
+        try:
+            return await self.carry(request)
+        finally:
+            self.under_way -= 1
+
+    async def carry(self, request):
         key, luck = request.headers["Stormsail-Key"], self.random.random()
         is_charge = request.url.path == "/charge" and request.headers["Stormsail-Undo"] == "0"
         is_lost = is_charge and self.charges.setdefault(key, len(self.charges)) % 50 == 10
@@ -47,7 +62,7 @@ class BadNetwork:
         return await self.deliver(request)
 
 
-async def run_load(world, create, cancel, size):
+async def run_load(world, clock, create, cancel, size):
     """Three creates for two cancels. Gives the network, and the balances that the answers add up to."""
     dice = random.Random(1)
     count = size * 3 // 5
@@ -73,11 +88,13 @@ async def run_load(world, create, cancel, size):
             return
         succeeded[trip] += sign
 
+    ticking = asyncio.create_task(network.keep_time(clock))
     async with world.engine() as engine, asyncio.TaskGroup() as group:
         for trip in trips:
             group.create_task(attempt(engine, create(trip), trip, 1))
             for _ in range(cancels[trip]):
                 group.create_task(attempt(engine, cancel(trip.id), trip, -1))
+    ticking.cancel()
     for request in network.late:
         await world.deliver(request)
 
@@ -87,10 +104,10 @@ async def run_load(world, create, cancel, size):
     return network, expected
 
 
-async def test_concurrent_creates_and_cancels_leave_exact_balances(payments_url):
+async def test_concurrent_creates_and_cancels_leave_exact_balances(payments_url, clock):
     size = LIGHT_LOAD if payments_url.startswith("mongodb") else FULL_LOAD
     with World(payments_url) as world:
-        network, expected = await run_load(world, *sagas.SAGAS, size)
+        network, expected = await run_load(world, clock, *sagas.SAGAS, size)
         assert world.balances() == expected
         assert world.problems() == []
         states = Counter(world.states().values())
@@ -98,8 +115,8 @@ async def test_concurrent_creates_and_cancels_leave_exact_balances(payments_url)
     assert min(network.duplicated, len(network.late)) > size / 40
 
 
-async def test_the_same_load_without_countermeasures_makes_or_loses_money(payments_url):
+async def test_the_same_load_without_countermeasures_makes_or_loses_money(payments_url, clock):
     with World(payments_url) as world:
-        _, expected = await run_load(world, *unprotected.SAGAS, LIGHT_LOAD)
+        _, expected = await run_load(world, clock, *unprotected.SAGAS, LIGHT_LOAD)
         assert world.balances() != expected
         assert world.audit()["No money made or lost"]
