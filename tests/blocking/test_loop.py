@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import socket
 import threading
+from subprocess import PIPE
 
 import pytest
 
@@ -44,3 +46,27 @@ def test_sockets_and_timers_wake_it():
     with near, far:
         near.setblocking(False)
         assert run(listen(near, far)) == b"paid"
+
+
+def test_a_wait_that_is_nearly_over_as_it_begins_still_ends():
+    def wait_often(loop):
+        for _ in range(20_000):
+            loop._write_to_self()
+            loop._selector.select(0)
+            loop._selector.select(1e-9)
+
+    with contextlib.closing(HostLoop()) as loop:
+        waiter = threading.Thread(target=wait_often, args=[loop], daemon=True)
+        waiter.start()
+        waiter.join(30)
+        assert not waiter.is_alive()
+
+
+def test_it_runs_subprocesses():
+    async def shout(text):
+        child = await asyncio.create_subprocess_exec("tr", "a-z", "A-Z", stdin=PIPE, stdout=PIPE)
+        output, _ = await child.communicate(text)
+        unheard = await asyncio.create_subprocess_exec("false")  # With no pipe, the loop is on no socket.
+        return output, await unheard.wait()
+
+    assert run(shout(b"paid")) == (b"PAID", 1)

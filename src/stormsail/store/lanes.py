@@ -11,11 +11,12 @@ import contextlib
 import contextvars
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from stormsail.errors import EngineClosedError
+from stormsail.store.bell import Bell
 from stormsail.store.database import BlockedError, real_time
 from stormsail.store.transactions import Job, Reader, log
 
@@ -73,14 +74,16 @@ class ThreadLane(Lane):
         self._retry_at = math.inf
         self._last_took = 0.0
         self._last: Job | None = None
-        self._queue: SimpleQueue[list[Job] | None] = SimpleQueue()
+        self._queue: deque[list[Job] | None] = deque()  # None closes the lane.
+        self._bell = Bell()
         self._ended = asyncio.Event()
         self._thread = threading.Thread(target=self._work, name=name, daemon=True)
         self._thread.start()
 
     def _dispatch(self, jobs: list[Job]) -> None:
         for start in range(0, len(jobs), _MAX_BATCH):
-            self._queue.put(jobs[start : start + _MAX_BATCH])
+            self._queue.append(jobs[start : start + _MAX_BATCH])
+        self._bell.ring()
 
     def _work(self) -> None:
         chore_at = real_time()
@@ -108,14 +111,11 @@ class ThreadLane(Lane):
         jobs: list[Job] = []
         closing = False
         idle_since = real_time()
-        with contextlib.suppress(Empty):
-            more = self._queue.get(timeout=max(0, until - idle_since))
-            while more is not None:
-                jobs += more
-                if len(jobs) >= _MAX_BATCH or self._queue.empty():
-                    break
-                more = self._queue.get()
+        self._bell.wait(0 if self._queue else max(0, until - idle_since))
+        while self._queue and not closing and len(jobs) < _MAX_BATCH:
+            more = self._queue.popleft()
             closing = more is None
+            jobs += more or ()
         # Runs that move in step would leave the loop and this thread to take turns. In halves, the loop
         # works on one while the other commits. That pays unless a commit takes longer than the loop does.
         if len(jobs) >= _WORTH_HALVING and real_time() - idle_since > self._last_took / 2:
@@ -145,6 +145,7 @@ class ThreadLane(Lane):
     async def close(self, last: Job | None = None) -> None:
         self._flush()
         self._last = last
-        self._queue.put(None)
+        self._queue.append(None)
+        self._bell.ring()
         await self._ended.wait()
         self._thread.join()
