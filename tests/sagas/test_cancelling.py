@@ -1,12 +1,13 @@
 import asyncio
+import threading
 
 import pytest
 
-from stormsail import RunCancelledError, RunDeadlineError, pivot, receive, saga, sleep, task
+from stormsail import Dependency, RunCancelledError, RunDeadlineError, pivot, receive, saga, sleep, step, task
 from tests.sagas.support import DeclinedError, pass_time, quiet
 
 
-async def test_a_cancelled_run_lets_its_step_settle_and_begins_no_other(open_engine, journal):
+async def test_a_cancelled_run_lets_its_step_settle_and_begins_no_other(open_engine, journal, clock):
     release = asyncio.Event()
     a, b, c = journal.step("a"), journal.step("b", release), journal.step("c")
 
@@ -192,3 +193,34 @@ async def test_a_caller_that_goes_away_cancels_nothing(open_engine, journal):
         await engine.get("t").result(timeout=0.001)
     release.set()
     assert await engine.get("t").result() == "A"
+
+
+@pytest.mark.parametrize("times_out", [False, True])
+async def test_an_undo_waits_for_a_def_step_that_was_cut_short(open_engine, journal, clock, times_out):
+    began, release = threading.Event(), threading.Event()
+
+    @step(via=Dependency("slow", timeout=60 if times_out else None))
+    def charge() -> None:
+        began.set()
+        release.wait(60)
+        journal.append("charged late")
+
+    @charge.undo(via=None)
+    async def refund(result):
+        journal.append("refund")
+
+    @saga
+    async def trip() -> None:
+        await charge()
+
+    engine = await open_engine(trip)
+    run = await engine.start(trip())
+    await asyncio.to_thread(began.wait)
+    await run.cancel()
+    await pass_time(clock, engine, 60)  # Past the grace, and then past the timeout.
+    while times_out and engine._worker.pool._unfinished:
+        await pass_time(clock, engine, 60)
+    await quiet(engine)
+    release.set()
+    assert await run.wait() == "undone"
+    assert journal == ["charged late", "refund"]

@@ -271,7 +271,7 @@ async def test_a_result_that_cannot_be_stored_is_named_and_undone_and_never_retr
     assert journal == ["charge", "refund None"]
 
 
-@pytest.mark.parametrize("escape", [asyncio.CancelledError(), SystemExit(1)])
+@pytest.mark.parametrize("escape", [asyncio.CancelledError(), SystemExit(1), pytest.fail.Exception()])
 async def test_a_step_that_raises_a_control_signal_is_in_doubt(open_engine, journal, escape):
     trip = in_order(journal.step("a", escape))
     with pytest.raises(Exception, match=f"step 'a' was cut short by {type(escape).__name__}"):
@@ -279,12 +279,13 @@ async def test_a_step_that_raises_a_control_signal_is_in_doubt(open_engine, jour
     assert journal == ["a", "undo a None"]
 
 
-async def test_an_undo_waits_for_a_timed_out_function_to_end(open_engine, journal):
-    release = threading.Event()
+async def test_an_undo_waits_for_a_timed_out_function_to_end(open_engine, journal, clock):
+    began, release = threading.Event(), threading.Event()
 
-    @step(via=Dependency("slow", timeout=0.01))
+    @step(via=Dependency("slow", timeout=2))
     def charge() -> None:
-        release.wait(30)
+        began.set()
+        release.wait(60)
         journal.append("charged late")
 
     @charge.undo(via=None)
@@ -294,8 +295,12 @@ async def test_an_undo_waits_for_a_timed_out_function_to_end(open_engine, journa
 
     trip = in_order(charge)
     engine = await open_engine(trip)
+    result = asyncio.create_task(engine.run(trip()))
+    await asyncio.to_thread(began.wait)
+    while not result.done():  # The guard may have yet to set its timer.
+        await pass_time(clock, engine, 2)
     with pytest.raises(CallTimeoutError):
-        await engine.run(trip())
+        await result
     await quiet(engine)
     assert journal == []
     release.set()

@@ -98,7 +98,9 @@ class Attempt:
     async def _run(self, begin: Callable[[], Any]) -> None:
         try:
             result = await begin()
-        except (Exception, asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
             if self._worker.torn_down and not self._interrupted and self.task and self.task.cancelling():
                 raise  # The process is ending. That is a crash, not the step's failure.
             self._end(None, error)

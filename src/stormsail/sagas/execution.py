@@ -6,6 +6,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from stormsail.clock import Timer
@@ -49,7 +50,7 @@ class Execution:
         self._optimistic = True
         self.attempts: dict[str, Attempt] = {}  # Until their ends are on disk.
         self._ended: list[Attempt] = []
-        self.stragglers = 0
+        self.stragglers = 0  # Attempts that have ended and left a function running.
         self._newest_mail = 0
         self._timer: Timer | None = None
         self._busy = False  # With the store.
@@ -239,14 +240,18 @@ class Execution:
         self._ended.append(attempt)
         if attempt.command.step.persistent:
             self._worker.lookout.hear_of(attempt)
-        for straggler in attempt.context.stragglers:
+        if attempt.context.stragglers:
             self.stragglers += 1
-            straggler.add_done_callback(lambda _: self._worker.from_thread(self._straggler_ended))
+            self._outwait(attempt.context.stragglers)
         self.wake()
 
-    def _straggler_ended(self) -> None:
-        self.stragglers -= 1
-        self.wake()
+    def _outwait(self, stragglers: list[Future[Any]]) -> None:
+        """One by one, since a straggler adds to the list when a call inside it times out."""
+        if stragglers:
+            stragglers.pop().add_done_callback(lambda _: self._worker.from_thread(self._outwait, stragglers))
+        else:
+            self.stragglers -= 1
+            self.wake()
 
     def _tell_starter(self, result: bool | StormsailError) -> None:
         stored, self._stored = self._stored, None
