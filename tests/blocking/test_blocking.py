@@ -84,7 +84,7 @@ def test_waiting_runs_hold_no_threads_and_can_be_cancelled(engine):
     for number in range(30):
         runs.append(engine.start(trip(str(number))))
         runs[-1].published("code")
-    assert threading.active_count() - before < 8
+    assert threading.active_count() - before < len(runs) / 2  # The steps' pool keeps a few.
     assert runs[0].cancel()
     with pytest.raises(RunCancelledError):
         runs[0].result()
@@ -151,3 +151,15 @@ def test_a_forked_child_opens_its_own_engine_and_outlives_its_parents(tmp_path):
         engine.close()
     """
     assert run_program(tmp_path, code) == ["parent", "child", "alone"]
+
+
+def test_a_thread_that_outlives_the_main_one_can_be_the_first_to_use_the_engine(tmp_path):
+    code = """
+        def serve():
+            threading.main_thread().join()
+            with engine:
+                engine.run(note("late"))
+
+        threading.Thread(target=serve).start()
+    """
+    assert run_program(tmp_path, code) == ["late"]

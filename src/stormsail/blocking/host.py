@@ -110,10 +110,10 @@ def _watch_process() -> None:
         _inherited.extend(_hosts)
         _hosts.clear()
 
-    import concurrent.futures.thread  # noqa: F401 - its own exit hook must come after this one
-
     # By the time atexit runs, steps could start no thread and resolve no name, and would fail for that.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError):  # The main thread has ended already.
+        import concurrent.futures.thread  # noqa: F401 - its own exit hook must come after this one
+
         threading._register_atexit(close_all)  # type: ignore[attr-defined]
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=disown)
