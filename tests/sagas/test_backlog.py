@@ -2,8 +2,9 @@ import asyncio
 
 import pytest
 
-from stormsail import Bulkhead, Dependency, RateLimit, task
+from stormsail import Bulkhead, Dependency, RateLimit, RateLimitedError, task
 from stormsail.guards import observe
+from stormsail.sagas.throttle import Throttle
 from tests.sagas.support import pass_time, quiet
 
 
@@ -60,3 +61,9 @@ async def test_a_backlog_gets_through_a_narrow_bulkhead(open_engine, clock):
     engine, sent = await backlog(open_engine, Dependency("sms", bulkhead=Bulkhead(2)), 100)
     await pass_time(clock, engine, 30)
     assert sorted(sent) == list(range(100))
+
+
+def test_a_wall_clock_that_is_set_back_does_not_lengthen_a_pause():
+    throttle = Throttle(Dependency("sms"), 5)
+    throttle.rejected(RateLimitedError("sms", 30), 7200)
+    assert (throttle.window(3600), throttle.next_change(3600), throttle.window(3601)) == (0, 3601, 4)

@@ -38,6 +38,7 @@ class Throttle:
         return self._by_breaker and not self._via.available
 
     def window(self, now: float) -> int:
+        self._paused_until = min(self._paused_until, now + BEAT_SECONDS)  # The clock may have been set back.
         if now < self._paused_until and (self.shut or not self._by_breaker):
             return 0
         return self._window << min(max(0, int((now - self._paused_until) / BEAT_SECONDS)), 30)
