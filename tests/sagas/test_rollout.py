@@ -1,7 +1,10 @@
 """Changing a saga while its runs are in flight, with old and new workers on one store."""
 
 import asyncio
+import contextlib
+from dataclasses import dataclass
 
+import pydantic
 import pytest
 
 from stormsail import RunConflictError, RunStuckError, publish, receive, saga, step
@@ -113,12 +116,16 @@ async def test_an_addition_is_stuck_on_an_old_worker_until_a_new_one_resumes_it(
     assert await run.result() == ["old", "new"]
 
 
+def without_undo(name):
+    @step(name=name)
+    async def bare(tag: str = "") -> str:
+        return name
+
+    return bare
+
+
 async def test_a_new_undo_makes_a_run_stuck_whose_undoing_has_gone_past_it(open_engine, journal):
     a, b = journal.step("a", undo=[asyncio.Event()]), journal.step("b")
-
-    @step(name="c")
-    async def without_undo(tag: str = "") -> str:
-        return "C"
 
     def failing_after(last):
         @saga(name="trip")
@@ -129,7 +136,7 @@ async def test_a_new_undo_makes_a_run_stuck_whose_undoing_has_gone_past_it(open_
 
         return trip
 
-    engine = await open_engine(old := failing_after(without_undo))
+    engine = await open_engine(old := failing_after(without_undo("c")))
     await engine.start(old(), id="t")
     await journal.began["undo a A"].wait()
     await engine.close()
@@ -139,3 +146,133 @@ async def test_a_new_undo_makes_a_run_stuck_whose_undoing_has_gone_past_it(open_
     run = (await open_engine(old)).get("t")
     assert await run.resume()
     assert await run.wait() == "undone"
+
+
+@pytest.mark.parametrize("ending", [asyncio.Event, DeclinedError], ids=["cut short", "refused"])
+async def test_an_undo_that_has_begun_is_not_skipped_by_code_that_lacks_it(open_engine, journal, ending):
+    a = journal.step("a")
+
+    def failing_after(b):
+        @saga(name="trip")
+        async def trip() -> None:
+            await a()
+            await b()
+            raise DeclinedError
+
+        return trip
+
+    old, new = failing_after(without_undo("b")), failing_after(journal.step("b", undo=[ending()]))
+    engine = await open_engine(new)
+    await engine.start(new(), id="t")
+    await journal.began["undo b B"].wait()
+    await quiet(engine)
+    await engine.close()
+
+    behind = await open_engine(old)
+    await behind.get("t").resume()
+    assert await behind.get("t").wait() == "stuck"
+    with pytest.raises(RunStuckError, match="undo 'b' had begun, and today's code has none"):
+        await behind.get("t").result()
+    await behind.close()
+    run = (await open_engine(new)).get("t")
+    assert await run.resume()
+    assert await run.wait() == "undone"
+    assert journal == ["a", "b", "undo b B", "undo b B", "undo a A"]
+
+
+async def test_a_new_undo_does_not_take_back_a_repeat_that_has_begun(open_engine, journal):
+    script, repeating = [OSError(), asyncio.Event()], asyncio.Event()
+
+    @step(name="charge")
+    async def bare(tag: str = "") -> str:
+        if len(script) == 2:
+            raise script.pop(0)
+        repeating.set()
+        await script[0].wait()
+        return "charged"
+
+    def trying_twice(charge):
+        @saga(name="trip")
+        async def trip() -> str:
+            with contextlib.suppress(OSError):
+                return await charge()
+            return await charge()
+
+        return trip
+
+    engine = await open_engine(old := trying_twice(bare))
+    await engine.start(old(), id="t")
+    await repeating.wait()
+    await engine.close()
+    ahead = await open_engine(trying_twice(journal.step("charge")))
+    with pytest.raises(RunStuckError, match="step 'charge' was repeated with no undo"):
+        await ahead.get("t").result()
+    await ahead.close()
+    script[0].set()
+    run = (await open_engine(old)).get("t")
+    assert await run.resume()
+    assert (await run.result(), journal) == ("charged", [])
+
+
+@dataclass
+class Item:
+    price: int
+
+
+@dataclass
+class DiscountedItem:
+    price: int
+    discount: int = 0
+
+
+class Model(pydantic.BaseModel):
+    price: int
+
+
+class DiscountedModel(Model):
+    discount: int = 0
+
+
+def paying(kind):
+    @saga(name="pay")
+    async def pay(items: list[kind]) -> int:
+        return sum(item.price - getattr(item, "discount", 0) for item in items)
+
+    return pay
+
+
+@pytest.mark.parametrize(("before", "after"), [(Item, DiscountedItem), (Model, DiscountedModel)])
+async def test_an_old_worker_does_not_drop_a_new_field_of_an_argument(open_engine, before, after):
+    old, new = paying(before), paying(after)
+    web = await open_engine(new, work=False)
+    run = await web.start(new([after(price=100, discount=30)]))
+    behind = await open_engine(old)
+    with pytest.raises(RunStuckError, match="'items' of saga 'pay' has no place for the field 'discount'"):
+        await run.result()
+    with pytest.raises(RunConflictError):
+        await behind.start(old([before(price=100)]), id=run.id)
+    await behind.close()
+
+    earlier = await (await open_engine(old, work=False)).start(old([before(price=100)]))
+    await open_engine(new)
+    assert await run.resume()
+    assert (await run.result(), await earlier.result()) == (70, 100)
+
+
+async def test_an_old_worker_does_not_drop_a_new_parameter_of_a_saga(open_engine):
+    @saga(name="pay")
+    async def old(price: int) -> int:
+        return price
+
+    @saga(name="pay")
+    async def new(price: int, discount: int = 0) -> int:
+        return price - discount
+
+    run = await (await open_engine(new, work=False)).start(new(100, 30))
+    behind = await open_engine(old)
+    with pytest.raises(RunStuckError, match="no longer has the parameter 'discount'"):
+        await run.result()
+    await behind.close()
+    await open_engine(new)
+    assert await run.resume()
+    assert await run.result() == 70

@@ -217,3 +217,17 @@ def test_a_private_attribute_that_would_be_lost_is_refused():
     cart._discount = 5
     with pytest.raises(UnstorableError, match="come back changed"):
         through_disk(Cart, cart)
+
+
+class Terse(msgspec.Struct, omit_defaults=True):
+    seats: list[str] = []
+    fares: dict[float, int] = {}
+
+
+@pytest.mark.parametrize("value", [Terse(seats=()), Terse(fares={1: 2})])
+def test_a_value_that_is_only_spelt_otherwise_once_loaded_has_lost_no_field(value):
+    codec = codec_for(Terse)
+    stored, _ = codec.store(value, "it")
+    loaded = codec.load(stored)
+    assert msgspec.json.encode(loaded) != bytes(stored.json)
+    assert codec.lost_field(stored, loaded) is None

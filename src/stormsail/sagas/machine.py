@@ -73,10 +73,13 @@ class Machine:
         for record in log:
             if self.mismatch is None and record.event not in ("started", "retrying", "stuck"):
                 self.apply(record)
-        # A step that began and is not reached yet may still be, if a deploy put another before it.
+        # A step or an undo that began and is not reached yet may still be, if a deploy put another before it.
         for command_id in self._starts:
-            if self.mismatch is None and command_id.startswith("step:") and not self._known_step(command_id):
+            kind, name = split_id(command_id)
+            if kind == "step" and not self._known_step(command_id):
                 self._differs(command_id, "had begun, and today's code does not call it there")
+            elif kind == "undo" and (name not in self.steps or self.steps[name].undo_action is None):
+                self._differs(command_id, "had begun, and today's code has none")
 
     async def _run_body(self, body: Callable[[], Awaitable[tuple[Stored, Any]]]) -> None:
         saga_body.set(self.root)
@@ -125,8 +128,17 @@ class Machine:
             failed.waiting_for_undo += (undone,)
             undo = UndoCall(failed)
             if undo.id not in self.pending and failed.scope.outermost_closed() is None:
+                if undo.id not in self._starts and self._has_begun(command):
+                    self._differs(failed.id, "was repeated with no undo, and today's would take that back")
                 self._enter(undo)
             await undone
+
+    def _has_begun(self, command: StepCall) -> bool:
+        """Whether the log has the start of such a call, which the replay has yet to reach."""
+        return any(
+            split_id(start.id) == ("step", command.name) and (start.arguments or {}) == command.arguments
+            for start in self._starts.values()
+        )
 
     @property
     def has_fresh(self) -> bool:

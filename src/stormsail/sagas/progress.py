@@ -74,7 +74,7 @@ class Progress:
         self.deliver(mail for mail in snapshot.mail if mail.number not in used)
         self.timers.newest_mail = snapshot.row.mail
         try:
-            values = self._saga.signature.load(decode_arguments(snapshot.row.arguments))
+            values = self._saga.signature.load_whole(decode_arguments(snapshot.row.arguments))
         except UnstorableError as error:
             self._unreadable = f"has arguments that today's code cannot read ({error})"
         else:

@@ -98,11 +98,20 @@ class Signature:
                 raise UnstorableError(f"{self._title} has a new parameter {name!r} with no default")
         return values
 
+    def load_whole(self, stored: Arguments) -> Values:
+        """For what another release may have stored: a field is no more dropped than a parameter is."""
+        values = self.load(stored)
+        for name, argument in stored.items():
+            codec, what = self.codecs()[name]
+            if (field := codec.lost_field(argument, values[name])) is not None:
+                raise UnstorableError(f"{what} has no place for the field {field!r}")
+        return values
+
     def agree(self, recorded: Arguments, fresh: Arguments) -> bool:
         if recorded == fresh:
             return True
         try:  # The same value can be spelt in several ways, such as a set in another order.
-            before, now = self.load(recorded), self.load(fresh)
+            before, now = self.load_whole(recorded), self.load(fresh)
         except UnstorableError:
             return False
         return before == now or exact.same(before, now, False)

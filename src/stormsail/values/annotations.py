@@ -65,6 +65,8 @@ class Traits:
         self.open = False  # Some part may hold any type.
         self.zoned = False  # Some part may have a named time zone, which JSON would lose.
         self.models = False  # Some part may be a pydantic model.
+        self.fields = False  # Some part has named fields, and reads past any that it does not know.
+        self.omitted: set[str] = set()  # Fields that are left out of the JSON when they have their default.
         self._visited: list[Any] = []
         self._survey(annotation)
         self._check(msgspec.inspect.type_info(annotation), set())
@@ -88,7 +90,11 @@ class Traits:
                     raise TypeError(
                         f"{kind.__name__} would be stored as asterisks; use Annotated[str, Sensitive]"
                     )
-                for part in (*arguments, *_field_annotations(kind).values()):
+                if issubclass(kind, msgspec.Struct) and kind.__struct_config__.omit_defaults:
+                    self.omitted.update(kind.__struct_encode_fields__)
+                fields = _field_annotations(kind)
+                self.fields = self.fields or bool(fields)
+                for part in (*arguments, *fields.values()):
                     self._survey(part)
 
     def _check(self, info: Any, checked: set[int]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import typing
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -71,6 +72,8 @@ class Codec:
         self._strict = traits.open or traits.zoned
         self._sensitive = traits.sensitive
         self._models = traits.models
+        self._fields = traits.fields
+        self._omitted = traits.omitted
 
     def store(self, value: Any, what: str) -> tuple[Stored, Any]:
         """The stored form, and the copy that `load` will give. `what` names the value in errors."""
@@ -121,6 +124,26 @@ class Codec:
             return unset.restore(self._decode(stored.json), stored.unset)
         except Exception as error:
             raise UnstorableError(f"the stored value is no {_label(self.annotation)}: {error}") from None
+
+    def lost_field(self, stored: Stored, loaded: Any) -> str | None:
+        """A field that another release stored, and that `load` passed over since today's class lacks it."""
+        if not (self._fields or stored.exact) or (again := _encode(loaded)) == bytes(stored.json):
+            return None
+        lost = set(_fields_in(msgspec.json.decode(stored.json))) - set(_fields_in(msgspec.json.decode(again)))
+        return min((path[-1] for path in lost if self._omitted.isdisjoint(path)), default=None)
+
+
+def _fields_in(content: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(content, list):
+        for item in content:
+            yield from _fields_in(item, path)
+    elif isinstance(content, dict):
+        for key, item in content.items():
+            # Other keys are a mapping's, and a number or a time can be spelt in several ways.
+            inner = (*path, key) if key.isidentifier() else path
+            if inner is not path:
+                yield inner
+            yield from _fields_in(item, inner)
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
