@@ -79,6 +79,9 @@ class Database(Protocol):
     def retry_delay(self, error: Exception, failures: int) -> float | None:
         """Seconds until a transaction is worth trying again, or None if it will always fail."""
 
+    def advice(self, error: Exception) -> str:
+        """What to add to the warning that an error is lasting, if anything."""
+
     def announce(self, worker: str) -> None:
         """Begin whatever lets `known_dead` see that this worker lives."""
 

@@ -45,7 +45,8 @@ class Persistent:
                 if delay is None:
                     raise
                 if failures >= 32 and failures.bit_count() == 1:
-                    log.warning("The store at %s is down or busy, and runs wait: %s", self._database, error)
+                    cause = f"{error}{self._database.advice(error)}"
+                    log.warning("The store at %s is down or busy, and runs wait: %s", self._database, cause)
                 if self._abandoned.wait(delay):
                     raise EngineClosedError(
                         f"the engine closed while {self._database} was down or busy"

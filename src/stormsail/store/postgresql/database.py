@@ -180,6 +180,9 @@ class PostgresDatabase:
             passing = isinstance(error, psycopg.OperationalError | OSError)
         return min(0.01 * failures, 0.25) if passing else None
 
+    def advice(self, error: Exception) -> str:
+        return ""
+
     # A connection's end proves nothing about a worker on another machine, so only leases count here.
 
     def announce(self, worker: str) -> None:

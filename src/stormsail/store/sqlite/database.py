@@ -26,6 +26,13 @@ _DOWN = {
     sqlite3.SQLITE_NOMEM,
 }
 
+# SQLite does not say who has the lock, so this cannot be told from a long transaction elsewhere.
+_OWN_TRANSACTION = (
+    ". SQLite has one writer, so an engine that is opened or given start, run, send or cancel inside your "
+    "own transaction on this file waits for ever; use engine.enqueue(..., connection=...) there, "
+    "or commit first"
+)
+
 _FORMAT = "stormsail_format"
 _TABLES = "SELECT name FROM main.sqlite_master"
 _VERSION = f"SELECT coalesce(max(version), 0) AS version FROM main.{_FORMAT}"
@@ -143,6 +150,9 @@ class SqliteDatabase:
         if _code(error) in _BUSY:
             return 0.001
         return min(0.01 * failures, 0.5) if _code(error) in _DOWN else None
+
+    def advice(self, error: Exception) -> str:
+        return _OWN_TRANSACTION if _code(error) in _BUSY else ""
 
     def announce(self, worker: str) -> None:
         if not self.in_memory:
