@@ -1,6 +1,7 @@
-"""A process for tests to kill. It prints a line for each effect that it has."""
+"""A process for tests to kill. For each effect it reads a byte, if input has not ended, and prints a line."""
 
 import asyncio
+import os
 import sqlite3
 import sys
 
@@ -11,6 +12,7 @@ TRIPS = 240
 
 @step
 async def act(trip: int, lose_reply: bool) -> None:
+    os.read(0, 1)
     world = current_step().resource(sqlite3.Connection)
     world.execute("INSERT OR IGNORE INTO effects VALUES (?, ?)", [current_step().key, trip])
     print("did", flush=True)
@@ -20,6 +22,7 @@ async def act(trip: int, lose_reply: bool) -> None:
 
 @act.undo
 async def take_back(result, trip, lose_reply):
+    os.read(0, 1)
     current_step().resource(sqlite3.Connection).execute(
         "DELETE FROM effects WHERE key = ?", [current_step().key]
     )

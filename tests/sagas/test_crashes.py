@@ -101,11 +101,13 @@ def test_real_kills_leave_every_run_whole_or_undone(tmp_path):
         f"{tmp_path}/world.db",
     ]
     for _ in range(6):
-        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            for _ in range(rng.randrange(20, 100)):
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+            effects = rng.randrange(20, 100)
+            process.stdin.write(b"." * (effects + 50))  # It cannot get further, however late the kill is.
+            for _ in range(effects):
                 assert process.stdout.readline(), "the work ran out before the kill"
             process.kill()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     with contextlib.closing(sqlite3.connect(tmp_path / "world.db")) as world:
         found = dict(world.execute("SELECT trip, count(*) FROM effects GROUP BY trip"))
     assert found == {trip: 4 for trip in range(killable.TRIPS) if trip % 3}

@@ -104,13 +104,14 @@ async def test_a_paused_worker_records_nothing_and_repeats_one_step_of_each_bran
 
 
 async def test_long_steps_and_a_blocked_event_loop_keep_their_lease(web, start_worker, open_near, near):
-    busy = await start_worker(name="busy", lease=LEASE)
+    lease = 3  # Outlasts a stall of the whole process, which is not what this is about.
+    busy = await start_worker(name="busy", lease=lease)
     runs = {}
     for name in ("wait", "thread", "block"):
         runs[name] = await web.start(relay([[name]]))
         await busy.began(name)
     # This one falls silent later, so by the time it loses its run, the other's lease would have ended too.
-    canary = await start_worker(lease=2 * LEASE)
+    canary = await start_worker(lease=lease)
     lost = await web.start(relay([["wait"]]))
     await canary.began("wait")
     await open_near()

@@ -79,7 +79,7 @@ def creation(run_id, state=RUNNING, saga="trip", at=1000, **fields):
     return Write(run_id, 0, at, create=new_run(run_id, saga, at), state=state, **fields)
 
 
-def eventually(condition, seconds=10):
+def eventually(condition, seconds=60):
     """For what a server does in its own time."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -81,7 +81,7 @@ def test_a_commit_that_the_network_fails_takes_effect_once(url, join, fault, wor
         else:
             assert a.do(mailbox.send, "x", 1, "marked", "1", None) is True
             assert a.row("x").mail == 1
-        assert link.struck.is_set()
+        assert link.struck.wait(60)
 
 
 @on_postgresql

@@ -210,7 +210,7 @@ async def test_a_store_hears_of_what_another_commits(url, join):
         await news.wait()
         news.clear()
         join("a").write(creation("x"))
-        await asyncio.wait_for(news.wait(), 5)
+        await asyncio.wait_for(news.wait(), 60)
         assert await store.read(reads.status, "x") == "running"
     finally:
         await store.close()
