@@ -237,6 +237,15 @@ async def test_a_hooks_own_failed_request_does_not_repeat_the_post(
     assert (len(server.seen), step.in_doubt) == (1, True)
 
 
+async def test_a_429_for_a_hooks_own_request_does_not_repeat_the_post(guarded, server, step, clock):
+    server.play(200, 429)
+    client = guarded(retrying())
+    client.after_each_answer(guarded(None), f"{server.url}/audit")
+    with pytest.raises(client.status_error):
+        await client.post(server.url, body=b"pay")
+    assert (len(server.seen), step.in_doubt) == (2, True)
+
+
 async def test_a_429_on_a_redirects_second_hop_does_not_repeat_the_post(guarded, server, outcomes):
     server.play(reply(303, Location="/receipt"), 429)
     assert (await guarded(retrying(bulkhead=Bulkhead(1))).post(server.url, body=b"pay")).status == 429

@@ -221,6 +221,7 @@ class Httpx(Driver):
         response.raise_for_status()
 
     def after_each_answer(self, other, url):
+        other.client.event_hooks["response"].append(self.raise_for_status)
         self.client.event_hooks["response"].append(lambda _: other.client.post(url))
 
     def start(self, method, url, stream, body=None, **options):
@@ -276,7 +277,9 @@ class Requests(Driver):
         return session
 
     def after_each_answer(self, other, url):
-        self.client.hooks["response"].append(lambda answer, **_: answer.content and other.client.post(url))
+        self.client.hooks["response"].append(
+            lambda answer, **_: answer.content and other.client.post(url).raise_for_status()
+        )
 
     async def send(self, method, url, body=None, **options):
         return self.client.request(method, url, data=body, **options)
@@ -299,7 +302,7 @@ class Aiohttp(Driver):
     def after_each_answer(self, other, url):
         async def middleware(request, handler):
             async with await handler(request):
-                await other.client.post(url)
+                await other.client.post(url, raise_for_status=True)
 
         self.client._middlewares = (middleware,)
 

@@ -5,8 +5,10 @@ from wsgiref.handlers import SimpleHandler
 from wsgiref.util import FileWrapper, setup_testing_defaults
 from wsgiref.validate import validator
 
+import fastapi
 import flask
 import gunicorn.http.wsgi
+import httpx
 import pytest
 from django.core.handlers.wsgi import WSGIHandler
 
@@ -111,6 +113,24 @@ def test_a_flask_apps_own_handler_wins():
 
     app.wsgi_app = WSGIMiddleware(app.wsgi_app)
     assert app.test_client().get("/", buffered=True).status_code == 502
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("status", [500, 502])
+async def test_a_fastapi_apps_own_handler_wins(wrapped, status):
+    app = fastapi.FastAPI()
+    app.exception_handler(UnavailableError)(lambda *_: fastapi.Response("sorry", status))
+
+    @app.get("/")
+    async def view():
+        raise CircuitOpenError("x")
+
+    if not wrapped:
+        app.add_middleware(ASGIMiddleware)
+    transport = httpx.ASGITransport(ASGIMiddleware(app) if wrapped else app)
+    async with httpx.AsyncClient(transport=transport) as client:
+        response = await client.get("http://shop/")
+    assert (response.status_code, response.text) == (status, "sorry")
 
 
 def test_any_name_stays_text_and_the_header_stays_short():

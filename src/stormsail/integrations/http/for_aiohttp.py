@@ -61,6 +61,7 @@ def _watch_hops(connector: Any) -> None:
         if type(exchange) is not _Request or exchange.session is not req._session:
             return connect(req, traces, timeout)
         exchange.hops += 1
+        exchange.latest_hop = req.method, req.url
         if exchange.routes.own:  # Each hop has headers of its own, so a redirect does not inherit these.
             exchange.add_step_headers(req.headers, _origin(req.url))
         return exchange.hop(connect, req, traces, timeout)
@@ -123,6 +124,7 @@ def _timeouts(own: aiohttp.ClientTimeout | None, limit: float | None, cut: bool)
 
 class _Request(AsyncRequest):
     status = attrgetter("status")
+    latest_hop: tuple[str, Any]
 
     def __init__(
         self, routes: Routes, session: Any, send: Any, method: str, url: Any, options: dict[str, Any]
@@ -203,6 +205,10 @@ class _Request(AsyncRequest):
         return super().is_malformed(error) or (
             type(error) is ValueError and _BAD_HEADER.match(str(error)) is not None
         )
+
+    def is_own_answer(self, error: Exception) -> bool:
+        asked = error.request_info if isinstance(error, aiohttp.ClientResponseError) else None
+        return asked is not None and (asked.method, asked.url) == self.latest_hop
 
     def read_error(self, error: Exception) -> Outcome:
         # An answer that cannot be parsed is raised with the status 400, which the server never sent.

@@ -45,6 +45,7 @@ class Request(Exchange[Any]):
 
     routes: Routes
     method: str
+    _request: Any  # The library's own, if it has one for the whole call.
     attempt: Attempt | None  # A first attempt gets one only when it needs more than `gate.succeed`.
     reports_later: bool  # Its adapter will call `gate.succeed` when the body has come.
     hops: int
@@ -71,6 +72,13 @@ class Request(Exchange[Any]):
     def is_malformed(self, error: Exception) -> bool:
         """Whether the library refused the request itself, which says nothing about the dependency."""
         return isinstance(error, UnicodeError) and not self.connected and not self.origin().has_valid_host
+
+    def is_own_answer(self, error: Exception) -> bool:
+        """Whether an error with a status was raised for this request, and not for one that a hook made."""
+        try:
+            return error.response.request is self._request  # type: ignore[attr-defined]
+        except (AttributeError, RuntimeError):  # httpx raises the latter for a response with no request.
+            return False
 
     def can_resend_body(self) -> bool:
         raise NotImplementedError
@@ -179,7 +187,7 @@ class Request(Exchange[Any]):
             self.as_attempt().abandon()
             return
         verdict = Outcome.NOT_SENT if self.never_connected(error) else self.read_error(error)
-        throttled = outcome.error_status(error) == 429
+        throttled = outcome.error_status(error) == 429 and self.is_own_answer(error)
         if (
             verdict is Outcome.NOT_SENT
             and self.connected

@@ -30,39 +30,33 @@ class ASGIMiddleware:
             return await _send_reply(send, scope, replies.health_reply())
         report = Report()
         started = False
-        answered: BaseException | None = None
-
-        async def answer(error: BaseException | None) -> bool:
-            nonlocal answered
-            reply = replies.problem(error)
-            if reply is not None:
-                answered = error
-                reply.headers.extend(replies.report_header(report))
-                await _send_reply(send, scope, reply)
-            return reply is not None
+        # A 500 for one of our errors: Starlette's, if the error is then re-raised, or else the app's own.
+        held: list[Message] = []
 
         async def send_with_report(message: Message) -> None:
             nonlocal started
             if message["type"] == "http.response.start":
-                started = True
-                # A wrapped or mounted Starlette app sends its own 500 from an `except` block, then re-raises.
-                if message["status"] == 500 and await answer(sys.exception()):
-                    return
                 if report:
                     added = _encoded(replies.report_header(report))
                     message = {**message, "headers": [*message.get("headers", ()), *added]}
-            if answered is None:
-                await send(message)
+                started = message["status"] != 500 or replies.problem(sys.exception()) is None
+                if not started:
+                    return held.append(message)
+            return held.append(message) if held else await send(message)
 
         token = active.set(report)
         try:
             await self.app(scope, receive, send_with_report)
         except Exception as error:
-            if error is not answered and (started or not await answer(error)):
+            if started or (reply := replies.problem(error)) is None:
                 raise
+            held.clear()
+            reply.headers.extend(replies.report_header(report))
+            await _send_reply(send, scope, reply)
         finally:
             active.reset(token)
-            answered = None  # Its traceback holds this frame.
+            for message in held:
+                await send(message)
         return None
 
     def _asks_for_health(self, scope: Message) -> bool:
