@@ -42,10 +42,17 @@ class _Stream(Exchange[Step]):
         self.fell_back = False
         self.generator: Any = None
         self._verdict: Outcome | None = None
+        self._swallowed: tuple[Exception, Outcome] | None = None  # Its latest request, if that failed.
 
     def classify_error(self, error: Exception) -> Outcome | None:
         verdict, self._verdict = self._verdict, None
         return verdict
+
+    def finish(self) -> None:
+        if self._swallowed is None:
+            self.attempt.succeed()
+        else:
+            self.attempt.fail(*self._swallowed)
 
     def report(self, error: BaseException, thrown: BaseException | None) -> None:
         """End the attempt with an error that came after the first item."""
@@ -116,13 +123,14 @@ class _Stream(Exchange[Step]):
         """Calls made in the block are part of this attempt. The reader's, between items, are not."""
         ticket = self.attempt.ticket
         token = None if ticket.probe_of is None else begin_probe(ticket)
-        self.mark.enter()
+        self.mark.enter().failure = self._swallowed
         try:
             yield
         except BaseException as error:
             self._verdict = self.mark.leave(error)
             raise
         else:
+            self._swallowed = self.mark.failure
             self.mark.leave()
         finally:
             if token is not None:
@@ -135,7 +143,7 @@ def wrap(guard: Guard, pick: Pick) -> Callable[..., Any]:
         ended, value = stream.run(stream.dependency)
         if stream.fell_back:
             return (yield from value)
-        generator, attempt = stream.generator, stream.attempt
+        generator = stream.generator
         thrown = None
         try:
             while not ended:
@@ -143,7 +151,7 @@ def wrap(guard: Guard, pick: Pick) -> Callable[..., Any]:
                     resume = partial(_resume, generator.send, (yield value))
                 except GeneratorExit:
                     stream.close()
-                    attempt.succeed()  # It answered, and its reader has had enough.
+                    stream.finish()  # It answered, and its reader has had enough.
                     raise
                 except BaseException as error:
                     thrown = error
@@ -151,10 +159,10 @@ def wrap(guard: Guard, pick: Pick) -> Callable[..., Any]:
                 ended, value = stream.advance(resume)
         except BaseException as error:
             stream.report(error, thrown)
-            if not attempt.keeps_slot:
+            if not stream.attempt.keeps_slot:
                 stream.close()
             raise
-        attempt.succeed()
+        stream.finish()
         return value
 
     return guarded
@@ -173,7 +181,7 @@ def wrap_async(guard: Guard, pick: Pick) -> Callable[..., Any]:
                 for item in items:
                     yield item
             return
-        generator, attempt = stream.generator, stream.attempt
+        generator = stream.generator
         thrown = None
         try:
             while not ended:
@@ -181,7 +189,7 @@ def wrap_async(guard: Guard, pick: Pick) -> Callable[..., Any]:
                     resume = partial(_resume_async, generator.asend, (yield value))
                 except GeneratorExit:
                     await generator.aclose()
-                    attempt.succeed()
+                    stream.finish()
                     raise
                 except BaseException as error:
                     thrown = error
@@ -190,7 +198,7 @@ def wrap_async(guard: Guard, pick: Pick) -> Callable[..., Any]:
         except BaseException as error:
             stream.report(error, thrown)
             raise
-        attempt.succeed()
+        stream.finish()
 
     return guarded
 

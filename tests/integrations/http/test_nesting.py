@@ -180,6 +180,21 @@ def test_plain_functions_and_generators_share_their_slot(server, outcomes, timeo
     assert outcomes == ["ok", "ok"]
 
 
+@pytest.mark.parametrize(("answers", "outcome"), [([200, 503], "unknown"), ([503, 200], "ok")])
+def test_a_generator_counts_as_its_last_request_did(server, outcomes, answers, outcome):
+    server.play(*answers)
+    api = Dependency("api")
+    with guard_client(httpx.Client(trust_env=False), api) as client:
+
+        @api.guard
+        def statuses():
+            for _ in answers:
+                yield client.get(server.url).status_code
+
+        assert list(statuses()) == answers
+    assert outcomes == [outcome]
+
+
 @pytest.mark.parametrize(("answer", "undone"), [(reply(402), False), (reply(500), True), (drop, True)])
 async def test_a_step_that_claims_a_refusal_is_undone_if_its_request_ended_unknown(
     guarded, server, tmp_path, answer, undone
