@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -100,6 +101,10 @@ class StepContext:
 # The saga scope while a body's own code runs, else None. Guards refuse to be called there.
 saga_body: ContextVar[Any] = ContextVar("stormsail.saga_body", default=None)
 step_attempt: ContextVar[StepContext | None] = ContextVar("stormsail.step_attempt", default=None)
+
+# Numbers that put a guard's retries in order with other events, and that of the running code's latest retry.
+next_moment = itertools.count(1).__next__
+retried_at: ContextVar[int] = ContextVar("stormsail.retried_at", default=0)
 
 
 def current_step() -> StepContext:

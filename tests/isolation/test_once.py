@@ -8,6 +8,7 @@ from uuid import UUID
 import pydantic
 import pytest
 
+from stormsail import Dependency, Retry
 from stormsail.errors import SettingError, UnstorableError, UsageError
 from stormsail.isolation import BelowFloorError, KeyPrunedError, keyed, ledger, once, prepare, prune, records
 from tests.isolation.service import Step
@@ -179,6 +180,30 @@ def test_an_add_that_was_rolled_back_may_be_made_again_in_the_same_attempt(db):
                 db.execute("BEGIN")
                 assert records(db, "trips").add(1, "seats", 1) == 1
                 db.execute(ending)
+
+
+@pytest.mark.parametrize("timeout", [None, 60])
+@pytest.mark.parametrize("in_step", [False, True])
+def test_an_add_that_a_guard_repeats_is_a_duplicate(timeout, in_step):
+    replies = [None, ConnectionResetError()]
+
+    @Dependency("seats", retry=Retry(2, delay=0.001), timeout=timeout).guard(idempotent=True)
+    def book():
+        seats = records(db, "trips").add(1, "seats", 1)
+        if lost := replies.pop():
+            raise lost
+        return seats
+
+    with closing(sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)) as db:
+        db.executescript(
+            "CREATE TABLE trips (id INTEGER PRIMARY KEY, seats); INSERT INTO trips VALUES (1, 0)"
+        )
+        with Step().attempt() if in_step else keyed("first"):
+            assert book() == 1
+        with Step().attempt() if in_step else keyed("second"):  # That retry excuses nothing here.
+            assert records(db, "trips").add(1, "seats", 1) == 2
+            with pytest.raises(UsageError, match="already added"):
+                records(db, "trips").add(1, "seats", 1)
 
 
 def test_a_dict_may_have_ids_for_keys(db):

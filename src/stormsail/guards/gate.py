@@ -127,7 +127,10 @@ class Gate(Admission):
         phase = self.circuit.current()
         if self.circuit.blocks(phase) and (self.circuit.retry_after(phase) or math.inf) > pause:
             return None
-        return pause if self._allowance is None or self._allowance.spend() else None
+        if self._allowance is not None and not self._allowance.spend():
+            return None
+        context.retried_at.set(context.next_moment())
+        return pause
 
     def _measure(self, ending: Outcome, seconds: float) -> None:
         for meter in self._meters:

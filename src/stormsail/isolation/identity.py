@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from stormsail import keys, validate
-from stormsail.context import StepContext, step_attempt
+from stormsail.context import StepContext, next_moment, retried_at, step_attempt
 from stormsail.errors import SettingError, UsageError
 from stormsail.isolation.errors import BadKeyError
 
@@ -31,9 +31,15 @@ class Caller(NamedTuple):
     undoing: bool
     attempt: str  # Shared by all that one attempt at a step does, over any number of requests.
     delivery: str  # Shared by all that is done for one arrival of one request, or one local attempt.
+    since: int  # The moment at which that began to write.
     scope: str = ""  # The enclosing `once` call.
     step: StepContext | None = None
     calls: dict[tuple[str, ...], int] | None = None  # What the enclosing `once` call has asked for so far.
+
+    @property
+    def is_retrying(self) -> bool:
+        """Whether a guard has repeated a call since this delivery began."""
+        return retried_at.get() > self.since
 
     def numbered(self, content: str, *subject: str) -> str:
         """A `once` call takes effect once as a whole, so a call that it repeats is no duplicate."""
@@ -55,7 +61,8 @@ def current_caller() -> Caller | None:
         return None
     # Attempt numbers may repeat after a crash, so each attempt draws a mark.
     attempt = f"{step.uses.setdefault('isolation:attempt', int.from_bytes(os.urandom(8))):x}"
-    return Caller(step.key, step.undoing, attempt, attempt, step=step)
+    since = step.uses.setdefault("isolation:since", next_moment())
+    return Caller(step.key, step.undoing, attempt, attempt, since, step=step)
 
 
 @contextmanager
@@ -113,7 +120,9 @@ def _declare(key: str, undoing: bool, attempt: str | None) -> AbstractContextMan
     except SettingError as error:
         raise BadKeyError(str(error)) from None
     delivery = os.urandom(8).hex()
-    return acting_for(Caller(key, undoing, attempt or delivery, delivery, step=step_attempt.get()))
+    return acting_for(
+        Caller(key, undoing, attempt or delivery, delivery, next_moment(), step=step_attempt.get())
+    )
 
 
 def going_forward() -> AbstractContextManager[None]:

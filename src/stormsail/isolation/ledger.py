@@ -76,10 +76,10 @@ class Page:
         """Whether this very attempt or request has asked for it already, and that still stands.
 
         Then it is no duplicate from elsewhere, but a second call: on purpose, or by the application's own
-        retry. A `once` call numbers what it asks for, so there it is always a retry.
+        retry. A `once` call numbers what it asks for, so there it is always a retry, as it is under a guard's.
         """
         caller, contents = self._caller, self._contents
-        if caller.calls is not None or contents.closed is not None:
+        if caller.calls is not None or caller.is_retrying or contents.closed is not None:
             return False
         return any(entry.content == content and caller.delivery in entry.rounds for entry in contents.entries)
 
