@@ -229,7 +229,9 @@ async def test_a_finished_run_leaves_nothing_in_memory(open_engine, journal):
     before = machines()
     await asyncio.gather(*(engine.run(trip()) for _ in range(50)), return_exceptions=True)
     await quiet(engine)
-    assert machines() - before <= 2
+    async with asyncio.timeout(60):  # The store's thread lets go of its last batch in its own time.
+        while machines() - before > 2:
+            await asyncio.sleep(0.01)
 
 
 async def test_a_locked_store_delays_runs_and_undoes_none(tmp_path, journal, caplog):
