@@ -171,7 +171,7 @@ async def test_an_undo_that_has_begun_is_not_skipped_by_code_that_lacks_it(open_
     behind = await open_engine(old)
     await behind.get("t").resume()
     assert await behind.get("t").wait() == "stuck"
-    with pytest.raises(RunStuckError, match="undo 'b' had begun, and today's code has none"):
+    with pytest.raises(RunStuckError, match=r"undo 'b' .*today's code has none"):
         await behind.get("t").result()
     await behind.close()
     run = (await open_engine(new)).get("t")
@@ -212,6 +212,18 @@ async def test_a_new_undo_does_not_take_back_a_repeat_that_has_begun(open_engine
     run = (await open_engine(old)).get("t")
     assert await run.resume()
     assert (await run.result(), journal) == ("charged", [])
+
+
+async def test_a_step_that_began_with_an_undo_is_not_left_standing_by_code_without_one(open_engine, journal):
+    old, new = version("trip", without_undo("a")), version("trip", journal.step("a"))
+    await take_turns(open_engine, new)
+    behind = await open_engine(old)
+    await behind.get("t").cancel()
+    assert await behind.get("t").wait() == "stuck"
+    await behind.close()
+    run = (await open_engine(new)).get("t")
+    assert await run.resume()
+    assert (await run.wait(), journal) == ("undone", ["a", "undo a A"])
 
 
 @dataclass

@@ -85,7 +85,10 @@ class Actions:
             self._launch(command, turn, wait.attempts + 1)
 
     def _launch(self, command: Action, turn: Turn, number: int) -> None:
-        turn.start(command, command.arguments if isinstance(command, StepCall) else None)
+        if isinstance(command, StepCall):
+            turn.start(command, command.arguments).undo |= command.step.undo_action is not None
+        else:
+            turn.start(command)
         turn.launches.append((command, number))
 
     def report(self, attempt: Attempt, turn: Turn) -> None:

@@ -130,7 +130,7 @@ class Machine:
             if undo.id not in self.pending and failed.scope.outermost_closed() is None:
                 if undo.id not in self._starts and self._has_begun(command):
                     self._differs(failed.id, "was repeated with no undo, and today's would take that back")
-                self._enter(undo)
+                self._enter_undo(undo)
             await undone
 
     def _has_begun(self, command: StepCall) -> bool:
@@ -181,7 +181,8 @@ class Machine:
         self._leave(command)
         if isinstance(command, StepCall):
             command.result = record.value
-            if command.step.undo_action is not None and not record.harmless:
+            owed = command.step.undo_action is not None or (command.started and command.started.undo)
+            if owed and not record.harmless:
                 for scope in command.scope.lineage:
                     scope.effects.append(command)
                 if error is not None:
@@ -214,6 +215,11 @@ class Machine:
             and not command.step.signature.agree(command.started.arguments or {}, command.arguments)
         ):
             self._differs(command.id, "is called with other arguments than its history has")
+
+    def _enter_undo(self, undo: UndoCall) -> None:
+        if undo.step.undo_action is None:
+            self._differs(undo.id, "was there when its step began, and today's code has none")
+        self._enter(undo)
 
     def _leave(self, command: Command) -> None:
         for scope in command.scope.lineage:
@@ -273,7 +279,7 @@ class Machine:
             return
         effect = scope.next_effect()
         if effect is not None:
-            self._enter(UndoCall(effect))
+            self._enter_undo(UndoCall(effect))
         elif scope.unwound is not None and not scope.unwound.done():
             scope.unwound.set_result((None, None))
 

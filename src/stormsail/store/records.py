@@ -51,6 +51,7 @@ class Record(msgspec.Struct, omit_defaults=True, gc=False):
     until: float | None = None
     mail: int | None = None  # The number of the mail that this used up.
     note: str | None = None
+    undo: bool = False  # The code that began the step had an undo for it.
 
 
 class Wait(msgspec.Struct, omit_defaults=True, gc=False):
