@@ -14,6 +14,6 @@ def clock():
 
 
 def pytest_collection_finish():
-    # With every library loaded, a full collection pauses for longer than the real timeouts of some tests.
+    # Many tests force a full collection, which is slow with every library loaded.
     gc.collect()
     gc.freeze()

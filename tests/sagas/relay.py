@@ -7,7 +7,6 @@ function) or "block" (the event loop itself) lasts until a line comes on standar
 
 import asyncio
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -32,6 +31,8 @@ class Station:
     def __init__(self, name):
         self.name = name
         self.events = []
+        self._lock = threading.Lock()
+        self._released = None
 
     def note(self, what, name):
         context = current_step()
@@ -40,8 +41,13 @@ class Station:
     def report(self, event):
         self.events.append(event)
 
-    @functools.cached_property
+    @property
     def released(self):
+        with self._lock:  # The loop and a step's thread both ask.
+            self._released = self._released or self._await_release()
+            return self._released
+
+    def _await_release(self):
         released = Future()
         released.set_result(None)
         return released
@@ -51,8 +57,7 @@ class ProcessStation(Station):
     def report(self, event):
         os.write(1, json.dumps(event).encode() + b"\n")
 
-    @functools.cached_property
-    def released(self):
+    def _await_release(self):
         released = Future()
         released.set_running_or_notify_cancel()  # So that a step which is cut short cancels it for no other.
         threading.Thread(target=lambda: released.set_result(os.read(0, 1)), daemon=True).start()

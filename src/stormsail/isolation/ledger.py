@@ -76,7 +76,7 @@ class Page:
         """Whether this very attempt or request has asked for it already, and that still stands.
 
         Then it is no duplicate from elsewhere, but a second call: on purpose, or by the application's own
-        retry. A `once` call numbers what it asks for, so there it is always a retry, as it is under a guard's.
+        retry. A `once` call numbers what it asks for, so there it is always a retry, as under a guard's.
         """
         caller, contents = self._caller, self._contents
         if caller.calls is not None or caller.is_retrying or contents.closed is not None:
