@@ -28,7 +28,7 @@ from stormsail.guards import Breaker, Bulkhead, Dependency, RateLimit, Retry
 from stormsail.integrations import opentelemetry, prometheus
 from stormsail.integrations.metrics.catalog import CALL_DURATION
 
-ROUNDS = 15
+ROUNDS = 30
 THREADS = 8
 # High enough that nothing is rejected, while every limiter still does its book-keeping.
 RATE = 10_000_000

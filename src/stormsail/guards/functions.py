@@ -20,10 +20,12 @@ from stormsail.guards.circuit import begin_probe
 from stormsail.guards.guard import Guard, Pick
 from stormsail.guards.timeouts import Job
 from stormsail.guards.waiting import ON_LOOP, ON_THREAD, run_blocking
+from stormsail.outcome import Outcome
 
 if TYPE_CHECKING:
     from stormsail.guards.dependency import Dependency
 
+_OK = Outcome.OK
 _saga_body = context.saga_body.get
 _deadline = deadlines.current.get
 
@@ -41,26 +43,25 @@ def _shortcut(guard: Guard, dependency: Dependency, general: Callable[..., Any])
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         gate = dependency._gate
-        if gate.breaker_only and _saga_body() is None:
-            phase = gate.circuit.phase
-            if phase.shut:
-                # Near the top: Python finds a traceback's line by scanning from the function's start.
-                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0 and not gate.timed:
-                    raise CircuitOpenError(gate.name, wait)
-            elif _deadline() is None:
-                started = clock.active.monotonic() if gate.timed else 0.0
-                try:
-                    result = function(*args, **kwargs)
-                except BaseException as error:
-                    gate.fail(phase, started, error)
-                    raise
-                if type(result) is CoroutineType:
-                    raise guard.returned_coroutine(result)
-                if gate.timed:
-                    gate.succeed(phase, started)
-                elif phase.failures or phase.window is not None:
-                    gate.circuit.succeed(phase, 0.0)
-                return result
+        phase = gate.circuit.phase
+        if phase.shut:
+            # Near the top: Python finds a traceback's line by scanning from the function's start.
+            if wait := gate.rejects_outright_for(phase):
+                raise CircuitOpenError(gate.name, wait)
+        elif gate.breaker_only and _saga_body() is None and _deadline() is None:
+            started = clock.active.monotonic() if gate.timed else 0.0
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                gate.fail(phase, started, error)
+                raise
+            if type(result) is CoroutineType:
+                raise guard.returned_coroutine(result)
+            if phase.failures or phase.window is not None:
+                gate.circuit.succeed(phase, 0.0)
+            if gate.timed:
+                gate.measure(_OK, clock.active.monotonic() - started)
+            return result
         return general(*args, **kwargs)
 
     return guarded
@@ -71,23 +72,22 @@ def _shortcut_async(guard: Guard, dependency: Dependency, general: Callable[...,
 
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         gate = dependency._gate
-        if gate.breaker_only and _saga_body() is None:
-            phase = gate.circuit.phase
-            if phase.shut:
-                if (wait := phase.rejects_until - clock.active.monotonic()) > 0.0 and not gate.timed:
-                    raise CircuitOpenError(gate.name, wait)
-            elif _deadline() is None:
-                started = clock.active.monotonic() if gate.timed else 0.0
-                try:
-                    result = await function(*args, **kwargs)
-                except BaseException as error:
-                    gate.fail(phase, started, error)
-                    raise
-                if gate.timed:
-                    gate.succeed(phase, started)
-                elif phase.failures or phase.window is not None:
-                    gate.circuit.succeed(phase, 0.0)
-                return result
+        phase = gate.circuit.phase
+        if phase.shut:
+            if wait := gate.rejects_outright_for(phase):
+                raise CircuitOpenError(gate.name, wait)
+        elif gate.breaker_only and _saga_body() is None and _deadline() is None:
+            started = clock.active.monotonic() if gate.timed else 0.0
+            try:
+                result = await function(*args, **kwargs)
+            except BaseException as error:
+                gate.fail(phase, started, error)
+                raise
+            if phase.failures or phase.window is not None:
+                gate.circuit.succeed(phase, 0.0)
+            if gate.timed:
+                gate.measure(_OK, clock.active.monotonic() - started)
+            return result
         return await general(*args, **kwargs)
 
     return guarded

@@ -21,6 +21,7 @@ from stormsail.guards.retry import Retry
 from stormsail.outcome import Outcome
 
 _OK = Outcome.OK
+_saga_body = context.saga_body.get
 _NESTED = (
     "This call was made inside another to the same dependency, which holds a slot of its own;"
     " guard only the functions that make the requests, or raise the bulkhead's limit."
@@ -46,7 +47,15 @@ class Gate(Admission):
         self.timed = bool(meters) or self._minds_slow_calls
         others = (self._slots, self._pacer, self._allowance, settings.retry, self.timeout, interceptor)
         self.has_client = False
-        self.breaker_only = not any(others)
+        self.breaker_only = not (self._minds_slow_calls or any(others))
+
+    def rejects_outright_for(self, phase: Phase) -> float:
+        """The rest of the cool-down, if there is nothing to do for a call but reject it. Otherwise 0."""
+        if self.timed or not self.breaker_only or _saga_body() is not None:
+            return 0.0
+        now = clock.active.monotonic  # Calling it as a method would be slower.
+        wait = phase.rejects_until - now()
+        return wait if wait > 0.0 else 0.0
 
     def succeed(self, ticket: Phase, started: float, ending: Outcome = _OK) -> None:
         if self._release is not None:
@@ -55,7 +64,7 @@ class Gate(Admission):
         if ticket.failures or ticket.window is not None or ticket.shut or self._minds_slow_calls:
             self.circuit.succeed(ticket, seconds)
         if self._meters:
-            self._measure(ending, seconds)
+            self.measure(ending, seconds)
 
     def fail(
         self,
@@ -89,7 +98,7 @@ class Gate(Admission):
             self.circuit.succeed(ticket, seconds)
         else:
             self.circuit.fail(ticket, seconds, type(error).__name__)
-        self._measure(ending, seconds)
+        self.measure(ending, seconds)
         if ending is Outcome.NOT_SENT and _from_inner_call(error, id(caller or self.circuit), started):
             return Outcome.UNKNOWN  # This call may have acted before it made that one.
         return None if answered else ending
@@ -132,7 +141,7 @@ class Gate(Admission):
         context.retried_at.set(context.next_moment())
         return pause
 
-    def _measure(self, ending: Outcome, seconds: float) -> None:
+    def measure(self, ending: Outcome, seconds: float) -> None:
         for meter in self._meters:
             try:
                 meter.call(ending, seconds)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     import asyncio
     from concurrent.futures import Future
 
+_deadline = deadlines.current.get
+
 
 def limit(timeout: float | None) -> tuple[float, type[CallTimeoutError]]:
     """The seconds that an attempt has, and what to raise after them."""
@@ -36,8 +38,7 @@ class Watch:
     dog: Watchdog
     task: asyncio.Task[Any]
 
-    def __enter__(self) -> None:
-        pass
+    __enter__ = object  # Does nothing, and unlike a method costs no Python frame.
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         dog = self.dog
@@ -110,7 +111,7 @@ class Watchdogs:
         if task is None:
             raise UsageError(f"the timeout of {self._name} needs an asyncio task to cancel")
         loop = task.get_loop()
-        if timeout is None or (deadlines.current.get() and deadlines.within_deadline(timeout) < timeout):
+        if timeout is None or (_deadline() and deadlines.within_deadline(timeout) < timeout):
             timeout = deadlines.within_deadline(timeout or math.inf)
             dog = Watchdog(self._name, loop, DeadlineError)
         else:
