@@ -261,7 +261,7 @@ async def test_an_id_in_an_open_transaction_holds_up_no_other_run(url, database,
 
 
 @on_postgresql
-def test_the_pulse_shows_commits_and_enqueued_runs_but_no_heartbeat(url, database, join):
+def test_the_pulse_shows_commits_and_enqueued_runs_but_no_heartbeat_or_own_commit(url, database, join):
     a = join("a")
     with closing(database.connect()) as db, psycopg.connect(url) as application:
         pulses = []
@@ -271,10 +271,11 @@ def test_the_pulse_shows_commits_and_enqueued_runs_but_no_heartbeat(url, databas
             lambda: outbox.enqueue(database, new_run("y"), application),
             application.commit,
             lambda: a.do(mailbox.cancel, "x", 1),
+            lambda: join("watcher").write(creation("z")),
         ):
             act()
-            pulses.append(db.run_alone("pulse"))
-    assert [pulses.index(pulse) for pulse in pulses] == [0, 0, 0, 3, 4]
+            pulses.append(db.run_alone("pulse", worker="watcher"))
+    assert [pulses.index(pulse) for pulse in pulses] == [0, 0, 0, 3, 4, 4]
 
 
 @unpooled

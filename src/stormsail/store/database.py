@@ -51,8 +51,8 @@ class Connection(Protocol):
     def run_alone(self, query: str, /, **parameters: Any) -> list[Any]:
         """Outside a transaction: commit whatever was sent, and this query, in one round trip."""
 
-    def has_news(self) -> bool:
-        """Whether another connection may have written since the last call. It must be cheap."""
+    def has_news(self, worker: str) -> bool:
+        """Whether anyone but this worker may have written since the last call. It must be cheap."""
 
     def close(self) -> None: ...
 

@@ -29,7 +29,7 @@ _FAREWELL_SECONDS = 5
 class Store:
     """Every request waits for as long as the database is down or busy, and takes effect exactly once.
 
-    `on_news` is called when another connection may have written. A store with no `lease` owns no runs.
+    `on_news` is called when anyone else may have written. A store with no `lease` owns no runs.
     """
 
     def __init__(self, database: Database, lease: float | None, on_news: Callable[[], None]) -> None:
@@ -67,7 +67,7 @@ class Store:
 
         def look_for_news() -> float:
             with contextlib.suppress(Exception):  # A missed look only delays: the next commit is news too.
-                if reader.connection.has_news():
+                if reader.connection.has_news(self.worker):
                     self._loop.call_soon_threadsafe(self._on_news)
             return reader.connection.news_interval
 

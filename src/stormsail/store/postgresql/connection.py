@@ -136,9 +136,9 @@ class PostgresConnection:
             self._silences = max(0, self._silences - 1)
         return rows
 
-    def has_news(self) -> bool:
+    def has_news(self, worker: str) -> bool:
         self.news_interval = _QUIET_SECONDS
-        before, self._pulse = self._pulse, self.run_alone("pulse")
+        before, self._pulse = self._pulse, self.run_alone("pulse", worker=worker)
         now = real_time()
         if before != self._pulse:
             self._changed_at = now

@@ -131,7 +131,9 @@ WITH RECURSIVE heads AS (
         ORDER BY saga, wake_at LIMIT 1
     ) AS next
 )
-SELECT (SELECT sum(changes)::bigint FROM stormsail.workers WHERE id > ''), (SELECT sum(number)::bigint FROM heads);
+SELECT
+    (SELECT sum(changes)::bigint FROM stormsail.workers WHERE id > '' AND id <> :worker),
+    (SELECT sum(number)::bigint FROM heads);
 
 -- name: oust_stalled
 -- The server's own timeout misses a worker that stopped halfway through sending or reading a message.

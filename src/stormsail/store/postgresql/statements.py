@@ -44,15 +44,19 @@ def _template(query: str, empty: tuple[str, ...]) -> tuple[bytes, dict[str, bool
 
 def statement(query: str, parameters: Mapping[str, Any]) -> Statement:
     sql, names = _template(query, tuple([name for name, value in parameters.items() if value == []]))
-    types = tuple([_TYPES.get(type(parameters[name]), 0) for name in names])
-    return Statement(query, sql, types, [_text(parameters[name], json) for name, json in names.items()])
+    types, values = [], []
+    for name, is_json in names.items():
+        value = parameters[name]
+        kind = type(value)
+        types.append(_TYPES.get(kind, 0))
+        as_json = kind is int or (is_json and kind is not str and value is not None)
+        values.append(_to_json(value) if as_json else _text(value))
+    return Statement(query, sql, tuple(types), values)
 
 
-def _text(value: object, json: bool) -> bytes | None:
+def _text(value: object) -> bytes | None:
     if value is None:
         return None
-    if json and not isinstance(value, str):
-        return _to_json(value)
     if isinstance(value, list):
         quoted = ['"' + str(item).replace("\\", "\\\\").replace('"', '\\"') + '"' for item in value]
         value = "{" + ",".join(quoted) + "}"

@@ -133,7 +133,7 @@ class SqliteConnection:
             raise
         return [(self._mail,)]
 
-    def has_news(self) -> bool:
+    def has_news(self, worker: str) -> bool:
         with self._in_use:
             before = self._data_version
             self._data_version = int(self._open().execute("PRAGMA data_version").fetchone()[0])
