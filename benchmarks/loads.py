@@ -32,9 +32,17 @@ async def latency(run, count):
 
 
 def rate_on_threads(run, count, threads):
+    """Runs a second. As in `rate`, each client takes its next number itself."""
+    numbers = iter(range(count))
+
+    def client():
+        for number in numbers:
+            run(number)
+
     with ThreadPoolExecutor(threads) as pool:
         started = time.perf_counter()
-        list(pool.map(run, range(count)))
+        for finished in [pool.submit(client) for _ in range(threads)]:
+            finished.result()
         return count / (time.perf_counter() - started)
 
 

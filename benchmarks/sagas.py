@@ -1,7 +1,8 @@
 """A four-step saga beside DBOS, on SQLite and PostgreSQL: `python -m benchmarks.sagas`.
 
 Durability is full on both sides: WAL with synchronous=FULL, or fsync and synchronous_commit on. Each
-contender runs in a fresh process on a fresh database, and each figure is the median of three rounds.
+contender runs in a fresh process on a fresh database and does the same work in the same order. Each figure
+is the median of three rounds.
 """
 
 import asyncio
@@ -66,7 +67,7 @@ def measure_blocking(run, count):
     assert run(7) == {"number": 7, "ok": True}
     return {
         name: statistics.median(rate_on_threads(run, runs, threads) for _ in range(ROUNDS))
-        for name, runs, threads in [("blocking, 1 thread", 80, 1), ("blocking, 32 threads", count // 2, 32)]
+        for name, runs, threads in [("blocking, 1 thread", 300, 1), ("blocking, 32 threads", count // 2, 32)]
     }
 
 
@@ -95,9 +96,9 @@ def stormsail_rates(url):
 
             return await measure_async(lambda number: engine.run(four(number)), drain_alone, 6000)
 
-    rates = asyncio.run(main())
     with blocking.Engine(url, sagas=[four_blocking]) as engine:
-        return rates | measure_blocking(lambda number: engine.run(four_blocking(number)), 4000)
+        rates = measure_blocking(lambda number: engine.run(four_blocking(number)), 4000)
+    return rates | asyncio.run(main())
 
 
 def dbos_rates(url):
