@@ -305,3 +305,17 @@ print(*read()[:2], read() == parent)
 """
     done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["1 1 True", "2 2 True"], done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "prometheus.instrument()",
+        "opentelemetry.instrument()",
+        "opentelemetry.instrument(producer=(producer := opentelemetry.metric_producer()))",
+    ],
+)
+def test_a_process_that_never_closes_its_metrics_exits(line):
+    script = f"from stormsail.integrations import opentelemetry, prometheus; {line}"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")

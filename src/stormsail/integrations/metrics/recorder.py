@@ -7,6 +7,7 @@ increments here have no call in them, so the interpreter never switches threads 
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -184,7 +185,8 @@ class Recorder:
     def _stop_ticking(self) -> None:
         thread, self._thread = self._thread, None
         self._stopping.set()
-        if thread is not None:
+        # The garbage collector may get here: on that very thread, or at exit, when it will never run again.
+        if thread is not None and thread is not threading.current_thread() and not sys.is_finalizing():
             thread.join()
 
     def _keep_ticking(self) -> None:
