@@ -22,7 +22,7 @@ from multidict import CIMultiDict
 from stormsail import clock
 from stormsail.guards.timeouts import Watch
 from stormsail.integrations.http import resolver
-from stormsail.integrations.http.request import inner_limit, own_method, sending, shorter
+from stormsail.integrations.http.request import inner_limit, own_methods, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import AsyncRequest
 from stormsail.outcome import Outcome
@@ -37,10 +37,10 @@ def base_url(session: aiohttp.ClientSession) -> str:
 
 
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
-    send = own_method(session, "_request")
+    own = own_methods(session, "_request")
 
     def guarded(method: str, str_or_url: Any, **options: Any) -> Any:
-        exchange = _Request(routes, session, send, method, str_or_url, options)
+        exchange = _Request(routes, session, own._request, method, str_or_url, options)
         return exchange.send_with_body() if "json" in options or "data" in options else exchange.send()
 
     # Not through vars(), which would slow down each later use of the session's attributes.
@@ -180,7 +180,7 @@ class _Request(AsyncRequest):
 
     def call(self) -> Any:
         self.options["timeout"] = _timeouts(self._own_timeout, self.timeout, self.cut)
-        return self._session_send(self.method, self._url, **self.options)
+        return self._session_send(self.session, self.method, self._url, **self.options)
 
     def can_resend_body(self) -> bool:
         # Not a file, which aiohttp closes once it is sent.

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from stormsail.integrations.http import httpcore_backend
-from stormsail.integrations.http.request import Request, inner_limit, own_method, position, sending, shorter
+from stormsail.integrations.http.request import Request, inner_limit, own_methods, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import AsyncRequest, BlockingRequest
 
@@ -26,21 +26,21 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
         client.timeout = None
     for transport in (client._transport, *client._mounts.values()):
         httpcore_backend.install(transport, library.__name__.replace("httpx", "httpcore"), is_async)
-    send, send_hop = own_method(client, "send"), own_method(client, "_send_single_request")
+    own = own_methods(client, "send", "_send_single_request")
 
     def guarded(request: Any, **options: Any) -> Any:
-        return _Blocking(routes, library, client, send, request, options).send()
+        return _Blocking(routes, library, client, own.send, request, options).send()
 
     async def guarded_async(request: Any, **options: Any) -> Any:
-        return await _Async(routes, library, client, send, request, options).send()
+        return await _Async(routes, library, client, own.send, request, options).send()
 
     def hop(request: Any) -> Any:
         exchange, extensions = sending(), request.extensions
         if not isinstance(exchange, _Blocking):
-            return send_hop(request)
+            return own._send_single_request(client, request)
         added = exchange.prepare_hop(request)
         try:
-            response = send_hop(request)
+            response = own._send_single_request(client, request)
         finally:
             # Leave it as it was, since a redirect copies it and the application may send it again.
             request.extensions = extensions
@@ -52,10 +52,10 @@ def install(client: Any, routes: Routes, library: ModuleType) -> None:
     async def hop_async(request: Any) -> Any:
         exchange, extensions = sending(), request.extensions
         if not isinstance(exchange, _Async):
-            return await send_hop(request)
+            return await own._send_single_request(client, request)
         added = exchange.prepare_hop(request)
         try:
-            return await exchange.hop(send_hop, request)
+            return await exchange.hop(own._send_single_request, client, request)
         finally:
             request.extensions = extensions
             for name in added:
@@ -75,6 +75,7 @@ class _Httpx(Request):
         self.routes = routes
         self.method = request.method
         self._library = library
+        self._client = client
         self._client_send = send
         self._request = request
         self._options = options
@@ -97,7 +98,7 @@ class _Httpx(Request):
         if self._start is not None:
             self._file.seek(self._start)
             self._request.stream._is_stream_consumed = False
-        return self._client_send(self._request, **self._options)
+        return self._client_send(self._client, self._request, **self._options)
 
     def prepare_hop(self, request: Any) -> Collection[str]:
         """Give it its timeouts and the step's headers, and return the names of those."""

@@ -17,7 +17,7 @@ from urllib3 import exceptions
 from urllib3.util.ssl_match_hostname import CertificateError
 
 from stormsail import clock
-from stormsail.integrations.http.request import DEFAULT_TIMEOUT, own_method, position, sending, shorter
+from stormsail.integrations.http.request import DEFAULT_TIMEOUT, own_methods, position, sending, shorter
 from stormsail.integrations.http.routes import Origin, Routes, origin
 from stormsail.integrations.http.shells import BlockingRequest
 
@@ -29,20 +29,20 @@ def base_url(session: requests.Session) -> str:
 
 
 def install(session: Any, routes: Routes, library: ModuleType) -> None:
-    send, get_adapter = own_method(session, "send"), own_method(session, "get_adapter")
+    own = own_methods(session, "send", "get_adapter")
 
     def guarded(request: Any, **options: Any) -> Any:
         outer = sending()
         is_hop = outer is not None and outer.routes is routes and outer.ends is not None
         if is_hop or not isinstance(request, requests.PreparedRequest):
-            return send(request, **options)
-        return _Request(routes, send, request, options).send()
+            return own.send(session, request, **options)
+        return _Request(routes, session, own.send, request, options).send()
 
     def adapter_for(url: str) -> Any:
         exchange: Any = sending()
         if exchange is not None and exchange.routes is routes and exchange.ends is not None:
-            return _Hop(exchange, get_adapter(url))
-        return get_adapter(url)
+            return _Hop(exchange, own.get_adapter(session, url))
+        return own.get_adapter(session, url)
 
     session.send, session.get_adapter = guarded, adapter_for
 
@@ -98,9 +98,12 @@ class _Limits(urllib3.Timeout):
 class _Request(BlockingRequest):
     adapter: Any
 
-    def __init__(self, routes: Routes, send: Any, request: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, routes: Routes, session: Any, send: Any, request: Any, options: dict[str, Any]
+    ) -> None:
         self.routes = routes
         self.method = request.method
+        self._session = session
         self._session_send = send
         self._request = request
         self._options = options
@@ -120,7 +123,9 @@ class _Request(BlockingRequest):
         if self._start is not None:
             self._request.body.seek(self._start)
         # Here and not in each hop, since digest authentication goes round the session with these options.
-        return self._session_send(self._request, timeout=_Limits(self, self._own_limits), **self._options)
+        return self._session_send(
+            self._session, self._request, timeout=_Limits(self, self._own_limits), **self._options
+        )
 
     def can_resend_body(self) -> bool:
         return isinstance(self._request.body, bytes | str | None) or self._start is not None

@@ -206,13 +206,31 @@ class Request(Exchange[Any]):
         return outcome.classify(error)
 
 
-def own_method(client: object, name: str) -> Callable[..., Any]:
-    """Found on the class at each call, since mocks and tracers patch that after the client is guarded."""
+def own_methods(client: object, *names: str) -> Any:
+    """Where to find these methods, unbound, at each call: mocks and tracers patch the class later on."""
     kind = type(client)
-    method: Callable[..., Any] = getattr(client, name)
-    if getattr(method, "__func__", None) is not getattr(kind, name):  # It has been replaced on this client.
-        return method
-    return lambda *args, **options: getattr(kind, name)(client, *args, **options)
+    bound = {name: getattr(client, name) for name in names}
+    replaced = {
+        name: partial(_without_self, method)
+        for name, method in bound.items()
+        if getattr(method, "__func__", None) is not getattr(kind, name)
+    }
+    return _Overlay(kind, replaced) if replaced else kind
+
+
+class _Overlay:
+    """A client's class, behind the methods that were replaced on the client itself."""
+
+    def __init__(self, kind: type, replaced: dict[str, Any]) -> None:
+        self._kind = kind
+        vars(self).update(replaced)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+
+def _without_self(method: Callable[..., Any], client: object, /, *args: Any, **options: Any) -> Any:
+    return method(*args, **options)
 
 
 def inner_limit(seconds: float, cut: bool) -> float:
