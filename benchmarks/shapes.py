@@ -1,7 +1,8 @@
 """Sagas of other shapes and sizes: `python -m benchmarks.shapes`.
 
-Each is timed once at full size and ten times at a tenth, so that checkpoints and garbage collection fall on
-both alike. The larger may take ten times as long, plus a fifth for noise.
+Each is timed once at full size and ten times at a tenth, half before and half after, so that checkpoints,
+garbage collection and a slow spell of the disk fall on both alike. The larger may take ten times as long,
+plus a fifth for noise.
 """
 
 import asyncio
@@ -165,8 +166,9 @@ async def measure(store, url):
             report(f"{store}, one uncontended lock", f"costs {cost:.0%} of throughput", cost <= LOCK_COST)
         )
         for work, (size, time_it) in SHAPES.items():
-            small = statistics.mean([await time_it(engine, size) for _ in range(10)])
-            large = await time_it(engine, size * 10)
+            times = [await time_it(engine, size * factor) for factor in [*[1] * 5, 10, *[1] * 5]]
+            large = times.pop(5)
+            small = statistics.mean(times)
             figure = f"{large * 1000:>7,.0f} ms, {large / small:.1f}x the time of a tenth"
             met.append(report(f"{store}, {size * 10:,} {work}", figure, large / small <= LINEAR))
     return all(met)
