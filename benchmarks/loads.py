@@ -5,8 +5,6 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-ROUNDS = 3
-
 
 async def rate(run, count, at_a_time=64):
     """Runs a second."""
@@ -44,7 +42,3 @@ def rate_on_threads(run, count, threads):
         for finished in [pool.submit(client) for _ in range(threads)]:
             finished.result()
         return count / (time.perf_counter() - started)
-
-
-async def median_of(measure):
-    return statistics.median([await measure() for _ in range(ROUNDS)])

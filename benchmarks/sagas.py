@@ -1,23 +1,23 @@
 """A four-step saga beside DBOS, on SQLite and PostgreSQL: `python -m benchmarks.sagas`.
 
-Durability is full on both sides: WAL with synchronous=FULL, or fsync and synchronous_commit on. Each
-contender runs in a fresh process on a fresh database and does the same work in the same order. Each figure
-is the median of three rounds.
+Durability is full on both sides: WAL with synchronous=FULL, or fsync and synchronous_commit on. The
+contenders take turns at the same work, each time in a fresh process on a fresh database. Each keeps its
+best, so that a slow spell of the disk favours neither.
 """
 
 import asyncio
 import contextlib
 import multiprocessing
 import sqlite3
-import statistics
 import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.loads import ROUNDS, latency, median_of, rate, rate_on_threads
+from benchmarks.loads import latency, rate, rate_on_threads
 from tests.servers import run_postgres
 
+TURNS = 4
 # What is measured, and the least ratio to DBOS on SQLite and on PostgreSQL.
 TARGETS = {
     "64 at a time": (40, 30),
@@ -57,16 +57,16 @@ def define(workflow, step):
 async def measure_async(run, drain, count):
     assert await run(7) == {"number": 7, "ok": True}
     return {
-        "64 at a time": await median_of(lambda: rate(run, count)),
-        "one at a time": 1 / await median_of(lambda: latency(run, 60)),
-        "enqueued, drained by a worker": await median_of(lambda: drain(count)),
+        "64 at a time": await rate(run, count),
+        "one at a time": 1 / await latency(run, 100),
+        "enqueued, drained by a worker": await drain(count),
     }
 
 
 def measure_blocking(run, count):
     assert run(7) == {"number": 7, "ok": True}
     return {
-        name: statistics.median(rate_on_threads(run, runs, threads) for _ in range(ROUNDS))
+        name: rate_on_threads(run, runs, threads)
         for name, runs, threads in [("blocking, 1 thread", 300, 1), ("blocking, 32 threads", count // 2, 32)]
     }
 
@@ -149,11 +149,16 @@ def in_own_process(function, fresh_database):
         return process.submit(function, url).result()
 
 
+def best_of(turns):
+    return {work: max(rates[work] for rates in turns) for work in TARGETS}
+
+
 def main():
     print(f"{'Four-step saga':<44}{'Stormsail':>11}{'DBOS':>11}{'Ratio':>8}{'Target':>8}")
     all_met = True
     for column, (store, fresh_database) in enumerate(stores()):
-        ours, theirs = (in_own_process(rates, fresh_database) for rates in (stormsail_rates, dbos_rates))
+        turns = [in_own_process(rates, fresh_database) for rates in [stormsail_rates, dbos_rates] * TURNS]
+        ours, theirs = best_of(turns[::2]), best_of(turns[1::2])
         for work, targets in TARGETS.items():
             ratio = ours[work] / theirs[work]
             all_met &= (met := ratio >= targets[column])

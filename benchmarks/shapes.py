@@ -12,12 +12,13 @@ import subprocess
 import sys
 import time
 
-from benchmarks.loads import ROUNDS, rate
+from benchmarks.loads import rate
 from benchmarks.sagas import act, stores
 from stormsail import Engine, RefusedError, lock, receive, saga, step
 
 LINEAR = 12
 LOCK_COST = 0.25
+LOCK_ROUNDS = 7
 IMPORT_MS = 60
 
 plain = step(act)
@@ -147,7 +148,7 @@ SHAPES = {
 
 async def lock_cost(engine):
     costs = []
-    for _ in range(2 * ROUNDS + 1):
+    for _ in range(LOCK_ROUNDS):
         without = await rate(lambda _: engine.run(steps(4)), 2000)
         costs.append(1 - await rate(lambda number: engine.run(steps(4, f"key:{number}")), 2000) / without)
     return statistics.median(costs)
