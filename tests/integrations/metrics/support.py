@@ -22,7 +22,7 @@ async def eventually(read, expected):
     deadline = time.monotonic() + 60
     while (found := read()) != expected and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
-    assert found == expected
+    assert found == expected, found
 
 
 def program(name):

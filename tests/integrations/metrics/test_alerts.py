@@ -53,7 +53,9 @@ class Prometheus(Server):
 
 async def test_a_real_prometheus_fires_during_the_restaurants_outage(tmp_path):
     program("prometheus")
-    async with deployed(tmp_path, STORMSAIL_SMS__BREAKER__COOLDOWN="600") as restaurant:
+    # The shipped timeouts are real seconds, which a stall could use up, and then no message would be sent.
+    patient = dict.fromkeys(["STORMSAIL_PAYMENTS__TIMEOUT", "STORMSAIL_SMS__TIMEOUT"], "60")
+    async with deployed(tmp_path, STORMSAIL_SMS__BREAKER__COOLDOWN="600", **patient) as restaurant:
         server = Prometheus(tmp_path, f"{HOST}:{restaurant.servers['api'].port}")
         server.start()
         try:
@@ -66,7 +68,7 @@ async def test_a_real_prometheus_fires_during_the_restaurants_outage(tmp_path):
                     found = response.json()["data"]["result"] if response.is_success else []
                     return [tuple(series["metric"][name] for name in names) for series in found]
 
-                await restaurant.order()
+                assert (await restaurant.order()).status_code == 201
                 delivered = 'stormsail_calls_total{dependency="sms", outcome="ok"} == 1'
                 await eventually(lambda: labels(delivered, "job"), [("restaurant",)])
                 alert = 'ALERTS{alertname="StormsailBreakerOpen"}'
