@@ -54,7 +54,7 @@ class Prometheus(Server):
 async def test_a_real_prometheus_fires_during_the_restaurants_outage(tmp_path):
     program("prometheus")
     # The shipped timeouts are real seconds, which a stall could use up, and then no message would be sent.
-    patient = dict.fromkeys(["STORMSAIL_PAYMENTS__TIMEOUT", "STORMSAIL_SMS__TIMEOUT"], "60")
+    patient = {f"STORMSAIL_{name}__TIMEOUT": "60" for name in ("MENUS", "PAYMENTS", "SMS")}
     async with deployed(tmp_path, STORMSAIL_SMS__BREAKER__COOLDOWN="600", **patient) as restaurant:
         server = Prometheus(tmp_path, f"{HOST}:{restaurant.servers['api'].port}")
         server.start()
